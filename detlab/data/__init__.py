@@ -1,0 +1,1 @@
+"""From annotation files and images to augmented batches."""

@@ -1,0 +1,47 @@
+"""The one record type that every annotation format is read into."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """One split, as flat arrays: N images, and M boxes sorted by image."""
+
+    classes: tuple[str, ...]
+    category_ids: tuple[int | str, ...]  # the data's own id of each class
+    named: bool  # False where the data gives no class names and `classes` are just the numbers
+
+    root: Path
+    files: tuple[str, ...]  # relative to `root`, or absolute
+    image_ids: tuple[int | str, ...]  # the data's own, or counted from 1
+    sizes: NDArray[np.int64]  # [N, 2] width and height of the upright image
+    offsets: NDArray[np.int64]  # [N + 1] image i owns the boxes offsets[i]:offsets[i + 1]
+
+    boxes: NDArray[np.float64]  # [M, 4] xyxy, in pixels of the upright image
+    labels: NDArray[np.int64]  # [M] index into `classes`
+    areas: NDArray[np.float64]  # [M] as annotated, or else the box's; decides small, medium or large
+    crowd: NDArray[np.bool_]  # [M] COCO crowds and VOC's difficult objects: not trained on, and scored neither way
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def path(self, image: int) -> Path:
+        return self.root / self.files[image]
+
+    @property
+    def box_images(self) -> NDArray[np.int64]:
+        """[M] the image that each box belongs to."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def fingerprint(self) -> str:
+        """A digest of the classes, the labels, and the images' names and sizes. Moving the folder keeps it."""
+        images = [(path.name, path.stat().st_size) for path in map(self.path, range(len(self)))]
+        digest = hashlib.sha256(repr((self.classes, images)).encode())
+        for array in (self.sizes, self.offsets, self.boxes, self.labels, self.areas, self.crowd):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:16]

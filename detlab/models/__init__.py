@@ -1,0 +1,1 @@
+"""From a model YAML and a choice of activations to a detector, and its weight files."""

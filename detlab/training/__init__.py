@@ -1,0 +1,1 @@
+"""The loss, the optimisers, the step and the loop around it."""

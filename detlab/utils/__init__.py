@@ -1,0 +1,1 @@
+"""Boxes, devices, seeding, files, messages and errors."""

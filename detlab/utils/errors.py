@@ -1,0 +1,22 @@
+"""The errors that users see as one message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DetlabError(Exception):
+    """A mistake in what the user gave. The message names the file, the place and the remedy."""
+
+
+class DivergedError(DetlabError):
+    """Training kept producing non-finite numbers."""
+
+
+def suggest(word: object, choices: Iterable[str], *, most: int = 30) -> str:
+    """The sentence that follows "unknown ...": the nearest choice if there is one, and the choices if they are few."""
+    names = {name.lower(): name for name in choices}
+    nearest = get_close_matches(str(word).lower(), names, n=1)
+    sentences = [f"Did you mean '{names[nearest[0]]}'?"] if nearest else []
+    if names and (len(names) <= most or not nearest):
+        sentences.append(f"Choices: {', '.join(names.values())}.")
+    return " ".join(sentences)

@@ -1,0 +1,52 @@
+"""Reading users' files within a limit, and writing ours so that a crash never leaves half of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from detlab.utils.errors import DetlabError
+
+
+def read_bytes(path: Path, *, limit: int) -> bytes:
+    """The content of a file of at most `limit` bytes."""
+    try:
+        size = path.stat().st_size
+        if size > limit:
+            raise DetlabError(f"{path}: {size / 2**20:,.1f} MiB is over the limit of {limit / 2**20:,.0f} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise DetlabError(f"{path}: cannot be read: {error.strerror}.") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, with the same suffix, that replaces `path` once it is wholly on disk."""
+    temporary = path.with_name(f".{path.stem}.partial{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise DetlabError(f"{path}: cannot be written: {error.strerror}.") from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_json(path: Path, value: object, *, indent: int = 2) -> None:
+    """Write plain values and dataclasses; paths become text and NaN becomes null. An indent of -1 packs it."""
+    write_bytes(path, to_json(value, indent=indent) + b"\n")
+
+
+def to_json(value: object, *, indent: int = 2) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=os.fspath), indent=indent)
