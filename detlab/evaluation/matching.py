@@ -1,0 +1,110 @@
+"""The match table: which detection found an object at which IoU threshold. Every figure is a sum over it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detlab.evaluation.pairing import Bits, Indices, find_pairs, places_in_runs, play, stable_order
+from detlab.evaluation.records import Detections, GroundTruth
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # inclusive areas
+COCO_CAP = 100  # COCO scores this many detections of one class in one image
+
+
+@dataclass(frozen=True, eq=False)
+class MatchTable:
+    """D detections, sorted by class and then from best to worst. K of them overlap an object; S is `len(SIZES)`.
+
+    A detection that is matched but no hit lies on a crowd or an object of another size, and counts neither way.
+    One that is not matched is a false positive in the size ranges that it fits.
+    """
+
+    truth: GroundTruth
+    required: NDArray[np.bool_]  # [M, S] the objects that are to be found in each size range
+    cap: int  # every rank is below it
+
+    images: Indices  # [D]
+    labels: Indices  # [D]
+    scores: NDArray[np.float64]  # [D]
+    ranks: Indices  # [D] place among the detections of the same class and image, from 0
+    fits: NDArray[np.bool_]  # [D, S] whether the detection's own area is in the size range
+
+    rows: Indices  # [K] ascending index into D
+    matched: NDArray[np.uint16]  # [K, S] bit t: it took an object at IOU_THRESHOLDS[t]
+    hits: NDArray[np.uint16]  # [K, S] bit t: it took a required object
+
+
+def fitting_cap(truth: GroundTruth) -> int:
+    """COCO's cap, or where an image has more objects of a class than that, twice their number in whole hundreds."""
+    most = truth.most_of_one_class()
+    return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
+
+
+def match(truth: GroundTruth, detections: Detections) -> MatchTable:
+    """Match up to `fitting_cap`. A worse detection never changes a better one's match, so this serves lower caps too."""
+    cap, class_count = fitting_cap(truth), len(truth.classes)
+    order = best_first(truth, detections)
+    order = order[stable_order(detections.labels[order])]
+    images, labels = detections.images[order], detections.labels[order]
+
+    by_group = stable_order(images)
+    groups = (images * class_count + labels)[by_group]
+    ranks = np.empty_like(order)
+    ranks[by_group] = ranks_by_group = places_in_runs(groups)
+    scored = ranks_by_group < cap
+    by_group, groups = by_group[scored], groups[scored]
+
+    boxes = detections.boxes.take(order[by_group], axis=0)
+    object_groups = truth.images * class_count + truth.labels
+    pairs = find_pairs(boxes, groups, truth.boxes, object_groups, truth.crowd, least_iou=IOU_THRESHOLDS[0])
+    rows, row_of_pair = np.unique(by_group[pairs.detections], return_inverse=True)
+
+    def winners(allowed: Bits) -> Bits:
+        won = np.zeros(len(rows), np.uint64)
+        np.add.at(won, row_of_pair, play(pairs, allowed))  # a detection wins each contest once, so sums are unions
+        return won
+
+    required = _in_sizes(truth.areas) & ~truth.crowd[:, None]
+    thresholds = (1 << np.searchsorted(IOU_THRESHOLDS, pairs.ious, side="right")) - 1
+    wanted = required[pairs.objects]
+    hits = winners(_pack(thresholds[:, None] * wanted))
+    excused = winners(_pack(thresholds[:, None] * ~wanted) & ~hits[row_of_pair])
+
+    kept = ranks < cap
+    order = order[kept]
+    return MatchTable(
+        truth=truth,
+        required=required,
+        cap=cap,
+        images=images[kept],
+        labels=labels[kept],
+        scores=detections.scores[order],
+        ranks=ranks[kept],
+        fits=_in_sizes((detections.boxes[:, 2] * detections.boxes[:, 3])[order]),
+        rows=kept.cumsum()[rows] - 1,
+        matched=_unpack(hits | excused),
+        hits=_unpack(hits),
+    )
+
+
+def best_first(truth: GroundTruth, detections: Detections) -> Indices:
+    """[D] the detections by falling score; equal scores go by image id, and then in the order given."""
+    order = stable_order(truth.image_ranks()[detections.images])
+    score_ranks = np.unique(-detections.scores[order], return_inverse=True)[1]
+    return order[stable_order(score_ranks)]
+
+
+def _in_sizes(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """[K, S] whether each area is in each size range."""
+    return np.array([(low <= areas) & (areas <= high) for low, high in SIZES.values()]).T
+
+
+def _pack(thresholds: NDArray[np.int64]) -> Bits:
+    """[K, S] to [K]: the four size ranges side by side, 16 bits each."""
+    return np.ascontiguousarray(thresholds, np.uint16).view(np.uint64).ravel()
+
+
+def _unpack(contests: Bits) -> NDArray[np.uint16]:
+    return contests.view(np.uint16).reshape(-1, len(SIZES))

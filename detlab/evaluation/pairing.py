@@ -1,0 +1,108 @@
+"""COCO's greedy rule, for all images at once: best score first, a detection takes the free object it overlaps most.
+
+The rule is played many times over the same boxes, once for each IoU threshold and size range. Each such contest is
+one bit of an integer, so one pass decides them all.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Bits = NDArray[np.uint64]
+
+PAIRS_AT_ONCE = 2**15  # bounds the memory, and keeps the work in the processor's cache
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """P overlaps of a detection and an object, sorted by turn, then by detection, then by its preference."""
+
+    detections: Indices  # [P]
+    objects: Indices  # [P]
+    ious: NDArray[np.float64]  # [P]
+    crowd: NDArray[np.bool_]  # [P] whether the object is a crowd
+    turns: Indices  # [P] detections with the same turn are in different groups, so they never compete
+
+
+def stable_order(keys: Indices) -> Indices:
+    """A stable argsort of keys in [0, 2**31). NumPy sorts plain integers several times faster than it argsorts."""
+    packed = keys << 32 | np.arange(len(keys))
+    packed.sort()
+    return packed & 0xFFFFFFFF
+
+
+def places_in_runs(keys: Indices) -> Indices:
+    """[K] for each key, how many equal ones come directly before it."""
+    positions = np.arange(len(keys))
+    return positions - np.maximum.accumulate(positions * (np.diff(keys, prepend=-1) != 0))
+
+
+def find_pairs(
+    boxes: NDArray[np.float64],
+    groups: Indices,
+    object_boxes: NDArray[np.float64],
+    object_groups: Indices,
+    crowd: NDArray[np.bool_],
+    *,
+    least_iou: float,
+) -> Pairs:
+    """Pair detections with the objects of their group. They come sorted by group, and best first within it."""
+    firsts = np.searchsorted(groups, object_groups, side="left")
+    counts = np.searchsorted(groups, object_groups, side="right") - firsts
+    batch_starts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS_AT_ONCE)) + 1
+    found = []
+    for batch in np.split(np.arange(len(counts)), batch_starts):
+        objects = batch.repeat(counts[batch])
+        detections = firsts[objects] + places_in_runs(objects)
+        ious = _iou(boxes.take(detections, axis=0), object_boxes.take(objects, axis=0), crowd[objects])
+        close = np.flatnonzero(ious >= least_iou)
+        found.append((detections[close], objects[close], ious[close]))
+    detections, objects, ious = map(np.concatenate, zip(*found, strict=True))
+
+    contenders, contender_of_pair = np.unique(detections, return_inverse=True)
+    turns = places_in_runs(groups[contenders])[contender_of_pair]
+    order = np.argsort(ious, kind="stable")[::-1]  # of two equal overlaps, COCO takes the later object
+    order = order[stable_order(detections[order])]
+    order = order[stable_order(turns[order])]
+    return Pairs(detections[order], objects[order], ious[order], crowd[objects[order]], turns[order])
+
+
+def play(pairs: Pairs, allowed: Bits) -> Bits:
+    """[P] the contests in which each pair is matched, out of those in which it is `allowed` [P]."""
+    won = np.zeros_like(allowed)
+    taken = np.zeros(pairs.objects.max(initial=0) + 1, allowed.dtype)
+    playing = np.flatnonzero(allowed)
+    choices = places_in_runs(pairs.detections[playing])
+    turn_starts = np.flatnonzero(np.diff(pairs.turns[playing], prepend=-1))
+    for start, stop in pairwise([*turn_starts, len(playing)]):
+        turn = playing[start:stop]
+        objects = pairs.objects[turn]
+        free = allowed[turn] & ~taken[objects]
+        won[turn] = free & ~_in_earlier_choices(free, choices[start:stop])
+        taken[objects] |= won[turn] * ~pairs.crowd[turn]
+    return won
+
+
+def _in_earlier_choices(bits: Bits, choices: Indices) -> Bits:
+    """The union of `bits` over the `choices[i]` items before item i, gathered in steps that double."""
+    earlier = np.zeros_like(bits)
+    earlier[1:] = bits[:-1] * (choices[1:] > 0)
+    for power in range(int(choices.max()).bit_length()):
+        step = 2**power
+        earlier[step:] |= earlier[:-step] * (choices[step:] > step)
+    return earlier
+
+
+def _iou(boxes: NDArray[np.float64], objects: NDArray[np.float64], crowd: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """[P] for rows of xywh boxes. The operations are in pycocotools' order, so that rounding at a threshold agrees."""
+    x, y, width, height = boxes.T
+    object_x, object_y, object_width, object_height = objects.T
+    across = np.minimum(x + width, object_x + object_width) - np.maximum(x, object_x)
+    down = np.minimum(y + height, object_y + object_height) - np.maximum(y, object_y)
+    shared = np.maximum(across, 0) * np.maximum(down, 0)
+    area = width * height
+    union = np.where(crowd, area, area + object_width * object_height - shared)
+    return shared / np.maximum(union, np.finfo(float).tiny)
