@@ -1,0 +1,8 @@
+"""The YAML files that come with detlab."""
+
+from pathlib import Path
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    """The files of a kind (`models`, `recipes`), by name."""
+    return {path.stem: path for path in sorted((Path(__file__).parent / kind).glob("*.yaml"))}

@@ -1,0 +1,177 @@
+"""The activation registry, and the activations that come with it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from pydantic import FiniteFloat, PositiveInt
+from torch import Tensor, nn
+
+from detlab.models.registry import Factory, Registry, parameters_of
+
+ACTIVATIONS = Registry("activation")
+Registered = TypeVar("Registered", bound=Factory)
+
+
+def register_activation(name: str, *aliases: str) -> Callable[[Registered], Registered]:
+    """Make an activation available to `--act` and model files under `name`.
+
+    Decorate an `nn.Module` class, a function that returns a module, or a function of a tensor `x`. Each site gets
+    its own module. A class or module-returning function with a parameter called `channels` is told the site's
+    channel count; the other parameters are the user's to set, as in `--act "name(0.5)"`.
+    """
+
+    def register(definition: Registered) -> Registered:
+        ACTIVATIONS.add(_as_factory(definition), name, *aliases)
+        return definition
+
+    return register
+
+
+class Elementwise(nn.Module):
+    """A function of a tensor, as a module."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+def _as_factory(definition: Factory) -> Factory:
+    first, *others = [*parameters_of(definition).values()] or [None]
+    if inspect.isclass(definition) or not first or first.name == "channels" or first.default is not first.empty:
+        return definition
+
+    @functools.wraps(definition)
+    def factory(**arguments: Any) -> nn.Module:
+        return Elementwise(functools.partial(definition, **arguments))
+
+    factory.__signature__ = inspect.Signature([p for p in others if p])  # type: ignore[attr-defined]
+    return factory
+
+
+@register_activation("silu", "swish")
+def silu() -> nn.Module:
+    """x·σ(x), also called Swish"""
+    return nn.SiLU()
+
+
+@register_activation("leaky_relu")
+def leaky_relu(negative_slope: FiniteFloat = 0.1) -> nn.Module:
+    """x above zero, negative_slope·x below"""
+    return nn.LeakyReLU(negative_slope)
+
+
+@register_activation("hardswish", "hswish")
+def hardswish() -> nn.Module:
+    """x·ReLU6(x + 3)/6"""
+    return nn.Hardswish()
+
+
+@register_activation("relu")
+def relu() -> nn.Module:
+    """max(x, 0)"""
+    return nn.ReLU()
+
+
+@register_activation("relu6")
+def relu6() -> nn.Module:
+    """min(max(x, 0), 6)"""
+    return nn.ReLU6()
+
+
+@register_activation("elu")
+def elu(alpha: FiniteFloat = 1.0) -> nn.Module:
+    """x above zero, alpha·(exp(x) − 1) below"""
+    return nn.ELU(alpha)
+
+
+@register_activation("gelu")
+def gelu(approximate: Literal["none", "tanh"] = "none") -> nn.Module:
+    """x·Φ(x), with Φ the normal distribution function"""
+    return nn.GELU(approximate)
+
+
+@register_activation("quick_gelu")
+def quick_gelu() -> nn.Module:
+    """x·σ(1.702x)"""
+    return SwishBeta(channels=1, beta=1.702)
+
+
+@register_activation("mish")
+def mish() -> nn.Module:
+    """x·tanh(softplus(x))"""
+    return nn.Mish()
+
+
+@register_activation("sigmoid")
+def sigmoid() -> nn.Module:
+    """σ(x) = 1/(1 + exp(−x))"""
+    return nn.Sigmoid()
+
+
+@register_activation("tanh")
+def tanh() -> nn.Module:
+    """tanh(x)"""
+    return nn.Tanh()
+
+
+@register_activation("identity")
+def identity() -> nn.Module:
+    """x"""
+    return nn.Identity()
+
+
+@register_activation("swish_beta")
+class SwishBeta(nn.Module):
+    """x·σ(beta·x); beta is fixed, or learnt for each channel"""
+
+    def __init__(self, channels: int, beta: FiniteFloat = 1.0, learnable: bool = False) -> None:
+        super().__init__()
+        self.beta = _per_channel(channels, beta) if learnable else beta
+
+    def forward(self, x: Tensor) -> Tensor:
+        beta = self.beta.to(x.dtype) if isinstance(self.beta, Tensor) else self.beta
+        return x * torch.sigmoid(beta * x)
+
+
+@register_activation("prelu")
+def prelu(channels: int, init: FiniteFloat = 0.25) -> nn.Module:
+    """LeakyReLU with a slope learnt for each channel"""
+    return nn.PReLU(channels, init)
+
+
+@register_activation("frelu")
+class FReLU(nn.Module):
+    """max(x, BatchNorm(depthwise convolution of x))"""
+
+    def __init__(self, channels: int, kernel: PositiveInt = 3) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, kernel, padding="same", groups=channels, bias=False)
+        self.bn = nn.BatchNorm2d(channels, eps=0.001)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.maximum(x, self.bn(self.conv(x)))
+
+
+@register_activation("acon_c")
+class AconC(nn.Module):
+    """d·σ(beta·d) + p2·x with d = (p1 − p2)·x, learnt for each channel; starts as SiLU"""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.p1 = _per_channel(channels, 1.0)
+        self.p2 = _per_channel(channels, 0.0)
+        self.beta = _per_channel(channels, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gap = (self.p1 - self.p2).to(x.dtype) * x
+        return gap * torch.sigmoid(self.beta.to(x.dtype) * gap) + self.p2.to(x.dtype) * x
+
+
+def _per_channel(channels: int, value: float) -> nn.Parameter:
+    return nn.Parameter(torch.full((channels, 1, 1), float(value)))

@@ -1,0 +1,1 @@
+"""The blocks that model files are made of, a module for each kind."""

@@ -1,0 +1,48 @@
+"""The block registry, and what the builder knows of a block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from detlab.models.registry import Factory, Registry
+
+BLOCKS = Registry("block")
+Registered = TypeVar("Registered", bound=Factory)
+
+Channels = Annotated[int, Field(ge=1, le=65_536)]
+Repeats = Annotated[int, Field(ge=1, le=256)]
+Kernel = Annotated[int, Field(ge=1, le=63)]
+Stride = Annotated[int, Field(ge=1, le=64)]
+Ratio = Annotated[float, Field(gt=0, le=16)]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """What a layer puts out, known without a forward pass."""
+
+    channels: int
+    stride: float
+    source: str  # the layer, for messages
+
+
+def register_block(name: str) -> Callable[[Registered], Registered]:
+    """Make an `nn.Module` class available to model files as `block: name`.
+
+    The builder supplies the parameters that the constructor names: `channels` (of its one input) or `inputs` (a
+    `Feature` for each of several, which `forward` then gets as a list), `classes`, and `activation`, the factory to
+    call with a channel count at each site. The file sets the rest, and three of those have a meaning:
+
+    - `out` is the output's channel count, and follows the scale's width. Without it, channels are unchanged.
+    - `repeats` follows the scale's depth. A block without it is stacked that many times.
+    - `stride` multiplies the input's stride.
+
+    A block with another rule sets the attribute `output` to its own `(channels, stride factor)`.
+    """
+
+    def register(block: Registered) -> Registered:
+        BLOCKS.add(block, name)
+        return block
+
+    return register

@@ -1,0 +1,38 @@
+"""Finding the file and the scale that a model's name stands for."""
+
+import re
+from pathlib import Path
+
+from detlab.cfg.shipped import shipped
+from detlab.cfg.yaml_files import read_yaml
+from detlab.models.spec import ModelSpec, resolve
+from detlab.utils.errors import DetlabError, suggest
+
+STANDARD_NAME = re.compile(r"(yolov?\d+)([nsmlx])((?:[-_].*)?)")  # family, scale, variant
+
+
+def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
+    """The spec of a shipped name (`yolov8n`) or a YAML file. `yolov8s-p2.yaml` also finds `yolov8-p2.yaml`."""
+    path = Path(model)
+    name = path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
+    standard = STANDARD_NAME.fullmatch(name)
+    names = [name, standard[1] + standard[3]] if standard else [name]
+
+    candidates = [path.with_name(stem + path.name.removeprefix(name)) for stem in names if stem]
+    if path.parent == Path():
+        candidates += [file for stem in names if (file := shipped("models").get(stem))]
+    found = next((file for file in candidates if file.is_file()), None)
+    if found is None:
+        raise DetlabError(f"'{model}' is neither a model file nor a shipped model. {suggest(name, shipped_models())}")
+    if found.suffix in (".safetensors", ".pt"):
+        raise DetlabError(f"{model} holds weights, not a model's YAML. Pass it as --weights.")
+
+    document = read_yaml(found)
+    if scale is None and standard and document.get("scales"):
+        scale = standard[2]
+    return resolve(document, str(model), scale)
+
+
+def shipped_models() -> list[str]:
+    """Every shipped name, with its scale."""
+    return [name + scale for name, file in shipped("models").items() for scale in read_yaml(file).get("scales", [""])]

@@ -1,0 +1,126 @@
+"""The network that a spec describes."""
+
+import copy
+import math
+from fnmatch import fnmatchcase
+from typing import Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from detlab.models.blocks.registry import BLOCKS, Feature
+from detlab.models.heads import Detect, Predictions
+from detlab.models.registry import call, parameters_of
+from detlab.models.sites import Site
+from detlab.models.spec import IMAGE, REGIONS, Layer, ModelSpec
+from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.seeding import torch_seeded
+
+MAX_PARAMETERS = 1_000_000_000
+
+
+class Detector(nn.Module):
+    """Takes RGB images [B, 3, H, W] in 0..1, with sides that are multiples of `stride`.
+
+    Each initial weight depends on the seed and its own name alone, so the choice of activation shifts none.
+    """
+
+    def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
+        super().__init__()
+        self.spec = spec
+        self.class_names: tuple[str, ...] | None = None  # these two are known once it has been trained
+        self.imgsz: int | None = None
+
+        with torch.device("meta"):
+            parameters = sum(parameter.numel() for parameter in _build_layers(spec, seed)[0].parameters())
+        if parameters > MAX_PARAMETERS:
+            raise DetlabError(f"{spec.source}: {parameters:,} parameters is over the limit of {MAX_PARAMETERS:,}.")
+        self.model, self.features = _build_layers(spec, seed)
+        self.stride = math.lcm(*(math.ceil(feature.stride) for feature in self.features))
+        self._read_later = {source for layer in spec.layers for source in layer.inputs if source != layer.index - 1}
+        self._takes_list = ["inputs" in parameters_of(BLOCKS[layer.block]) for layer in spec.layers]
+
+        for name, module in reversed(list(self.named_modules())):  # children first, so that a parent has the last word
+            if hasattr(module, "reset_parameters"):
+                with torch_seeded(seed, name):
+                    module.reset_parameters()
+        self._fill_sites(seed)
+
+    def forward(self, images: Tensor) -> Predictions:
+        outputs = {IMAGE: images}
+        for layer, module, takes_list in zip(self.spec.layers, self.model, self._takes_list, strict=True):
+            inputs = [outputs[source] for source in layer.inputs]
+            if layer.index - 1 not in self._read_later:
+                del outputs[layer.index - 1]
+            outputs[layer.index] = output = module(inputs if takes_list else inputs[0])
+        return output
+
+    def decode(self, predictions: Predictions) -> tuple[Tensor, Tensor]:
+        """Dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, before any NMS."""
+        return self.head.decode(predictions)
+
+    @property
+    def head(self) -> Detect:
+        return cast(Detect, self.model[-1])
+
+    def sites(self) -> dict[str, Site]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Site)}
+
+    def site_activations(self) -> dict[str, str]:
+        return {name: str(site.activation) for name, site in self.sites().items()}
+
+    def select(self, target: str, names: list[str]) -> list[str]:
+        """Those of `names` (of sites, parameters or modules) that lie in a region, a named layer or a pattern."""
+        layers = [layer for layer in self.spec.layers if target in (layer.region, layer.name)]
+        patterns = [f"model.{layer.index}" for layer in layers] or [target]
+        found = [name for name in names if any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)]
+        if not found:
+            known = [*REGIONS, *(layer.name for layer in self.spec.layers if layer.name)]
+            raise DetlabError(
+                f"'{target}' matches nothing in {self.spec.source}. {suggest(target, known)} "
+                "Patterns such as model.22.* also work; `detlab model` lists the layers and sites."
+            )
+        return found
+
+    def fused(self) -> Self:
+        """A copy for inference, with each BatchNorm folded into its convolution."""
+        fused = copy.deepcopy(self).eval().requires_grad_(False)
+        for module in list(fused.modules()):
+            if hasattr(module, "fuse"):
+                module.fuse()
+        return fused
+
+    def _fill_sites(self, seed: int) -> None:
+        sites = self.sites()
+        names = list(sites)
+        chosen = {name: rule.activation for rule in self.spec.rules for name in self.select(rule.target, names)}
+        for name, site in sites.items():
+            with torch_seeded(seed, name):
+                site.fill(chosen[name])
+
+
+def _build_layers(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
+    modules = nn.ModuleList()
+    features = {IMAGE: Feature(3, 1, "the image")}
+    for layer in spec.layers:
+        inputs, stack = [features[source] for source in layer.inputs], []
+        try:
+            with torch_seeded(seed, layer.index):
+                for _ in range(layer.stacked):
+                    module, output = _build_block(layer, inputs, spec.classes)
+                    stack.append(module)
+                    inputs = [output]
+        except ValueError as error:
+            raise DetlabError(f"{spec.source}, {layer}: {error}.") from error
+        if hasattr(module, "decode") != (layer.region == "head"):
+            raise DetlabError(f"{spec.source}, {layer}: `head` must be a detection head, and no other layer may be.")
+        modules.append(nn.Sequential(*stack) if layer.stacked > 1 else module)
+        features[layer.index] = output
+    return modules, [features[layer.index] for layer in spec.layers]
+
+
+def _build_block(layer: Layer, inputs: list[Feature], classes: int) -> tuple[nn.Module, Feature]:
+    channels, arguments = inputs[-1].channels, layer.arguments
+    module = call(BLOCKS[layer.block], arguments, channels=channels, inputs=inputs, classes=classes, activation=Site)
+    out, stride = getattr(module, "output", (arguments.get("out", channels), arguments.get("stride", 1)))
+    return module, Feature(out, inputs[-1].stride * stride, str(layer))

@@ -1,0 +1,113 @@
+"""Activation sites, and the text that chooses what runs at each: `silu,backbone=relu,model.22.*=hardswish`."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from detlab.models.activations import ACTIVATIONS
+from detlab.models.registry import bind, call
+from detlab.utils.errors import DetlabError
+
+MAX_TEXT = 500  # characters of one activation with its arguments
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A registered name with all of its arguments."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{self.name}({arguments})" if arguments else self.name
+
+    def build(self, channels: int) -> nn.Module:
+        module = call(ACTIVATIONS[self.name], self.arguments, channels=channels)
+        if not isinstance(module, nn.Module):
+            raise DetlabError(f"The activation '{self.name}' must give an nn.Module, not {type(module).__name__}.")
+        return module
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`target` is a region, a layer's name, or a pattern over site names."""
+
+    target: str
+    activation: Activation
+
+    def __str__(self) -> str:
+        return str(self.activation) if self.target == "*" else f"{self.target}={self.activation}"
+
+
+class Site(nn.Module):
+    """A place in a network where the chosen activation runs. The detector fills it once it has a name."""
+
+    activation: Activation
+    function: nn.Module
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def fill(self, activation: Activation) -> None:
+        self.activation = activation
+        self.function = activation.build(self.channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+ActivationFactory = Callable[[int], nn.Module]
+"""What each block is handed: called with a channel count, it gives the module for one site."""
+
+
+def parse_rules(text: str) -> tuple[Rule, ...]:
+    """Rules from a comma-separated list. Where several match a site, the last wins."""
+    rules = []
+    for item in re.findall(r"(?:\([^()]*\)|[^,])+", text):
+        targeted = re.fullmatch(r"([^=(]*)=(.*)", item, re.DOTALL)
+        target, activation = targeted.groups() if targeted else ("*", item)
+        rules.append(Rule(target.strip(), parse_activation(activation)))
+    if not rules:
+        raise DetlabError("The activation is empty. Give a name, such as silu; `detlab activations` lists them.")
+    return tuple(rules)
+
+
+def parse_activation(text: str) -> Activation:
+    """Read `hardswish`, `leaky_relu(0.2)` or `nn.LeakyReLU(0.1)`. The text is parsed, never evaluated."""
+    parts = re.fullmatch(r"((?:torch\.)?nn\.)?([\w-]+)\s*(\(.*\))?", text.strip(), re.DOTALL)
+    unreadable = DetlabError(
+        f"Cannot read the activation '{text.strip()[:80]}'. Write a name with plain values, such as leaky_relu(0.2)."
+    )
+    if not parts or len(text) > MAX_TEXT:
+        raise unreadable
+    from_torch, spelling, arguments = parts.groups()
+    try:
+        node = ast.parse(f"f{arguments or '()'}", mode="eval").body
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            raise unreadable
+        positional = [_literal(value) for value in node.args]
+        keywords = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
+    except (SyntaxError, ValueError, TypeError):
+        raise unreadable from None
+
+    name = ACTIVATIONS.find(spelling.replace("-", "_"))
+    if from_torch:
+        keywords.pop("inplace", None)
+        positional = [value for value in positional if not isinstance(value, bool)]  # also `inplace`
+        if name == "prelu":  # torch's first argument is the channel count
+            positional, _ = positional[1:], keywords.pop("num_parameters", None)
+        if name == "leaky_relu" and not positional:
+            keywords.setdefault("negative_slope", nn.LeakyReLU().negative_slope)
+    return Activation(name, bind(name, ACTIVATIONS[name], positional, keywords))
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):
+        return {"true": True, "false": False}.get(node.id, node.id)
+    return ast.literal_eval(node)

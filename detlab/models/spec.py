@@ -1,0 +1,168 @@
+"""detlab's model format, and the spec that it resolves to: the whole network, with no scale or default left open."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field
+
+from detlab.cfg.schema import Schema
+from detlab.models import heads  # noqa: F401  (importing a block registers it)
+from detlab.models.blocks import conv, csp, pooling, routing  # noqa: F401
+from detlab.models.blocks.registry import BLOCKS, Channels, Ratio, Repeats
+from detlab.models.registry import bind, parameters_of
+from detlab.models.sites import Rule, parse_activation, parse_rules
+from detlab.utils.errors import DetlabError, suggest
+
+REGIONS = ("backbone", "neck", "head")
+IMAGE = -1  # the input of the first layer
+MAX_LAYERS = 1000
+MAX_CLASSES = 50_000
+
+
+class Scale(Schema):
+    depth: Ratio = 1
+    width: Ratio = 1
+    max_channels: Channels = 65_536
+
+    def channels(self, out: int) -> int:
+        return math.ceil(min(out, self.max_channels) * self.width / 8) * 8
+
+    def repeats(self, repeats: int) -> int:
+        return max(round(repeats * self.depth), 1) if repeats > 1 else 1
+
+
+class Row(Schema):
+    """A layer as it is written. Every other key is an argument of the block."""
+
+    model_config = ConfigDict(extra="allow")
+
+    block: str
+    sources: str | int | Annotated[list[str | int], Field(min_length=1)] = Field("previous", alias="from")
+    name: str | None = None
+    repeats: Repeats = 1
+    activation: str | None = None
+
+
+class ModelFile(Schema):
+    activation: str = "silu"
+    classes: int = Field(80, ge=1, le=MAX_CLASSES)
+    scales: dict[str, Scale] = Field({})
+    backbone: list[Any] = Field(min_length=1, max_length=MAX_LAYERS)
+    neck: list[Any] = Field([], max_length=MAX_LAYERS)
+    head: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    region: str
+    name: str | None
+    block: str
+    inputs: tuple[int, ...]
+    arguments: dict[str, Any]
+    stacked: int  # copies in a row, of a block that takes no `repeats` itself
+
+    def __str__(self) -> str:
+        return f"layer {self.index} ({self.block}{f' {self.name!r}' if self.name else ''})"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    source: str  # the name or file that it came from, for messages
+    classes: int
+    layers: tuple[Layer, ...]
+    rules: tuple[Rule, ...]
+
+    def changed(self, *, act: str | None = None, classes: int | None = None) -> Self:
+        """The same network with further activation rules, which win over its own, or another number of classes."""
+        if classes is not None and not 1 <= classes <= MAX_CLASSES:
+            raise DetlabError(f"A model has 1 to {MAX_CLASSES:,} classes, not {classes}.")
+        rules = self.rules if act is None else self.rules + parse_rules(act)
+        return replace(self, rules=rules, classes=classes or self.classes)
+
+    def to_document(self) -> dict[str, Any]:
+        """The spec in the model format, which resolves to this spec again."""
+        rows: dict[str, list[dict[str, Any]]] = {region: [] for region in REGIONS}
+        for layer in self.layers:
+            row: dict[str, Any] = {"block": layer.block}
+            if layer.inputs != (layer.index - 1,):
+                row["from"] = [self._reference(layer, source) for source in layer.inputs]
+            row |= layer.arguments
+            if layer.stacked > 1:
+                row["repeats"] = layer.stacked
+            rows[layer.region].append(row | ({"name": layer.name} if layer.name else {}))
+        last_for_all = max(index for index, rule in enumerate(self.rules) if rule.target == "*")
+        activation = ",".join(map(str, self.rules[last_for_all:]))
+        return {"activation": activation, "classes": self.classes, **rows, "head": rows["head"][0]}
+
+    def _reference(self, layer: Layer, source: int) -> str | int:
+        if source == layer.index - 1:
+            return "previous"
+        return "image" if source == IMAGE else self.layers[source].name or source
+
+
+def resolve(document: dict[str, Any], source: str, scale: str | None = None) -> ModelSpec:
+    """The spec of a document in the model format, at one of its scales."""
+    file = ModelFile.parse(document, source)
+    place = source
+    try:
+        chosen = _choose_scale(file.scales, scale)
+        rules = [*parse_rules("silu"), *parse_rules(file.activation)]
+        layers: list[Layer] = []
+        for region, rows in zip(REGIONS, (file.backbone, file.neck, [file.head]), strict=True):
+            for content in rows:
+                place = f"{source}, layer {len(layers)} (in the {region})"
+                row = Row.parse(content)
+                if row.activation is not None:
+                    rules.append(Rule(f"model.{len(layers)}", parse_activation(row.activation)))
+                layers.append(_resolve_row(row, region, layers, chosen))
+    except DetlabError as error:
+        raise DetlabError(f"{place}: {error}") from error
+    return ModelSpec(source, file.classes, tuple(layers), tuple(rules))
+
+
+def _choose_scale(scales: dict[str, Scale], name: str | None) -> Scale | None:
+    if name is None and len(scales) > 1:
+        raise DetlabError(f"it has the scales {', '.join(scales)}. Choose one with --scale.")
+    if name is not None and name not in scales:
+        raise DetlabError(f"there is no scale '{name}'. {suggest(name, scales) or 'It has one size only.'}")
+    return scales[name] if name else next(iter(scales.values()), None)
+
+
+def _resolve_row(row: Row, region: str, earlier: list[Layer], scale: Scale | None) -> Layer:
+    block = BLOCKS.find(row.block)
+    parameters = parameters_of(BLOCKS[block])
+    written = row.model_extra or {}
+    for key in written.keys() - parameters.keys():
+        known = {"from", "name", "repeats", "activation", *parameters} - {"channels", "inputs", "classes"}
+        raise DetlabError(f"{block} has no argument '{key}'. {suggest(key, sorted(known))}")
+
+    repeats = scale.repeats(row.repeats) if scale else row.repeats
+    takes_repeats = "repeats" in parameters
+    arguments = bind(block, BLOCKS[block], (), written | ({"repeats": repeats} if takes_repeats else {}))
+    if scale and "out" in arguments:
+        arguments["out"] = scale.channels(arguments["out"])
+
+    names = {"previous": len(earlier) - 1, "image": IMAGE} | {a.name: a.index for a in earlier if a.name}
+    if row.name is not None and (row.name in (*names, *REGIONS) or not row.name.isidentifier()):
+        raise DetlabError(f"the name '{row.name}' is taken, or is not letters, digits and underscores. Use another.")
+    sources = row.sources if isinstance(row.sources, list) else [row.sources]
+    inputs = tuple(_find_input(source, names, len(earlier)) for source in sources)
+    if "inputs" not in parameters and len(inputs) > 1:
+        raise DetlabError(f"{block} takes one input, but `from` names {len(inputs)}. Join them with Concat first.")
+    if "inputs" in parameters and repeats > 1 and not takes_repeats:
+        raise DetlabError(f"{block} takes a list of inputs, so it cannot be repeated.")
+    return Layer(len(earlier), region, row.name, block, inputs, arguments, 1 if takes_repeats else repeats)
+
+
+def _find_input(source: str | int, names: dict[str, int], index: int) -> int:
+    """The layer that `from` means: a name, an index, or a negative distance."""
+    if isinstance(source, str):
+        if source not in names:
+            raise DetlabError(f"`from` names '{source}', which is no earlier layer. {suggest(source, names)}")
+        return names[source]
+    found = index + source if source < 0 else source
+    if not IMAGE <= found < index:
+        raise DetlabError(f"`from` is {source}, but the earlier layers are 0 to {index - 1}, or {', '.join(names)}.")
+    return found
