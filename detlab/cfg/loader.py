@@ -1,0 +1,80 @@
+"""From a recipe, a config file and options to one set of settings. Each wins over those before it."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from detlab.cfg.settings import LENGTHS, Settings
+from detlab.cfg.shipped import shipped
+from detlab.cfg.yaml_files import parse_yaml, read_yaml
+from detlab.utils.errors import DetlabError, suggest
+
+Options = dict[str, Any]
+PATHS = ("data", "weights", "model", "recipe")
+
+
+def load_settings(options: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """`options` may have dotted keys, such as `augment.mosaic`."""
+    given = merge(read_options(config) if config else {}, options)
+    if "data" not in given:
+        raise DetlabError("No data is named. Give --data a dataset folder or a dataset YAML.")
+    return Settings.parse(merge(_read_recipe(str(given.get("recipe", "fast"))), given))
+
+
+def read_options(path: Path) -> Options:
+    return check_options(read_yaml(path), path)
+
+
+def check_options(content: Mapping[Any, Any], path: Path) -> Options:
+    """Settings as the file `path` gives them. A relative path in them is looked for beside that file first."""
+    options = merge({}, content)
+    Settings.parse({"data": "."} | options, str(path))
+    beside = {key: path.parent / str(options[key]) for key in PATHS if options.get(key)}
+    return options | {key: str(found) for key, found in beside.items() if _is_meant(key, found)}
+
+
+def parse_assignments(assignments: Iterable[str]) -> Options:
+    """Options from `key=value` texts, whose values are YAML."""
+    options = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise DetlabError(f"--set {assignment}: expected key=value, as in --set augment.mosaic=0.5.")
+        options[key.strip()] = parse_yaml(value, f"--set {key}")
+    return options
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[Any, Any]) -> Options:
+    """`base` with `changes` on top, group by group. A new length of the run replaces the old, in whichever unit."""
+    new_length = any(changes.get(key) is not None for key in LENGTHS)
+    merged = {key: value for key, value in base.items() if not (new_length and key in LENGTHS)}
+    for dotted, value in changes.items():
+        key, _, inner = str(dotted).partition(".")
+        value = {inner: value} if inner else value
+        if isinstance(value, Mapping):
+            value = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """The values that differ, by dotted key."""
+    found: dict[str, tuple[Any, Any]] = {}
+    for key in {**before, **after}:
+        old, new = before.get(key), after.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            found |= differences(old, new, f"{prefix}{key}.")
+        elif old != new:
+            found[prefix + key] = old, new
+    return found
+
+
+def _read_recipe(name: str) -> Options:
+    path = shipped("recipes").get(name, Path(name))
+    if not path.is_file():
+        raise DetlabError(f"'{name}' is neither a shipped recipe nor a file. {suggest(name, shipped('recipes'))}")
+    return read_options(path)
+
+
+def _is_meant(key: str, path: Path) -> bool:
+    return path.exists() if key == "data" else path.is_file()

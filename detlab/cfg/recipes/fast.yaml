@@ -1,0 +1,2 @@
+# The defaults of every setting are this recipe, so it changes none.
+{}

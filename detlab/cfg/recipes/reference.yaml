@@ -1,0 +1,15 @@
+# The recipe that YOLOv8 was published with.
+optimizer: sgd
+momentum: 0.937
+nominal_batch: 64
+warmup: 3 epochs
+warmup_momentum: 0.8
+warmup_bias_lr: 0.1
+hold: 0%
+final_lr: 0.01
+ema: 0.9999
+bn_momentum: 0.03
+progressive: []
+priors: false
+augment:
+  close_mosaic: 10 epochs

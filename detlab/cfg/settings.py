@@ -1,0 +1,165 @@
+"""Every setting of a training run. The defaults are the `fast` recipe; another recipe is a file of changes to them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator
+
+from detlab.cfg.schema import Schema
+from detlab.cfg.units import Duration, Span
+
+Auto = Literal["auto"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+ImageSize = Annotated[int, Field(ge=32, le=8192)]
+BatchSize = Annotated[int, Field(ge=1, le=4096)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | Path) else value)]
+Words = Annotated[tuple[Text, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
+Precision = Annotated[
+    Literal["auto", "bf16", "fp16", "off"],
+    BeforeValidator(lambda value: {"true": "auto", "false": "off", "fp32": "off"}.get(str(value).lower(), value)),
+]
+
+
+class Augment(Schema):
+    mosaic: Fraction = 1.0
+    """The chance that a sample is four images around one point."""
+    mixup: Fraction = 0.0
+    """The chance that a sample is blended with a second one."""
+    close_mosaic: Span = "20%"
+    """The end of the run that has neither mosaic nor MixUp."""
+    scale: float = Field(0.5, ge=0, lt=1)
+    """Zoom by 1 ± this."""
+    translate: Fraction = 0.1
+    """Shift by ± this share of the side."""
+    degrees: float = Field(0.0, ge=0, le=180)
+    """Rotate by ± this."""
+    shear: float = Field(0.0, ge=0, lt=45)
+    """Shear by ± this many degrees."""
+    flip_horizontal: Fraction = 0.5
+    """The chance of swapping left and right."""
+    flip_vertical: Fraction = 0.0
+    """The chance of swapping top and bottom."""
+    hue: Fraction = 0.015
+    """Turn the hue by ± this share of the circle."""
+    saturation: Fraction = 0.7
+    """Multiply the saturation by 1 ± this."""
+    value: Fraction = 0.4
+    """Multiply the brightness by 1 ± this."""
+    albumentations: tuple[dict[str, Any], ...] = ()
+    """Transforms for each source image, as in `[{Blur: {p: 0.1}}]`."""
+
+
+class Loss(Schema):
+    box: NonNegativeFloat = 7.5
+    """The gain of the CIoU term."""
+    cls: NonNegativeFloat = 0.5
+    """The gain of the class term."""
+    dfl: NonNegativeFloat = 1.5
+    """The gain of the distribution focal term."""
+    top_k: int = Field(10, ge=1, le=100)
+    """The anchors that each box picks."""
+    alpha: NonNegativeFloat = 0.5
+    """The power of the class score in an anchor's alignment."""
+    beta: PositiveFloat = 6.0
+    """The power of the overlap in an anchor's alignment."""
+
+
+class Settings(Schema):
+    data: Path
+    """A dataset folder or a dataset YAML."""
+    model: Text | None = None
+    """A shipped name or a model YAML. Without it: the network in `weights`, or else yolov8n."""
+    scale: str | None = None
+    """One of the model's scales, where its name does not say."""
+    act: str | None = None
+    """Activations, as in `hardswish` or `silu,backbone=relu`. Without it: the model's own."""
+    weights: Path | None = None
+    """Weights to start from."""
+    freeze: Words = ()
+    """Regions, layer names or patterns that do not learn. Their BatchNorm statistics stay as they are."""
+    skip_bad: bool = False
+    """Leave out images with faulty labels, where they would stop the run."""
+    allow_overlap: bool = False
+    """Go on although the training and validation images are the same."""
+
+    recipe: Text = "fast"
+    """`fast`, `reference`, or a YAML file of settings."""
+    epochs: PositiveInt | None = None
+    """Passes over the training images: 100, unless `steps` or `time` sets the length."""
+    steps: PositiveInt | None = None
+    """The length of the run in batches."""
+    time: Duration | None = None
+    """The length of the whole command by the clock."""
+    imgsz: ImageSize | Auto = "auto"
+    """The long side of an image: that of `weights`, or else 640."""
+    batch: BatchSize = 16
+    """Images in a batch."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights and every batch."""
+
+    optimizer: Literal["muon", "adamw", "sgd", "musgd"] = "muon"
+    """`muon` trains what is not a hidden convolution with AdamW, at `adamw_ratio` of the rate."""
+    lr: PositiveFloat | Auto = "auto"
+    """The peak learning rate. `auto` depends on the optimiser."""
+    adamw_ratio: PositiveFloat = 0.2
+    """See `optimizer`."""
+    momentum: Momentum = 0.9
+    """Nesterov momentum, and AdamW's first beta."""
+    weight_decay: NonNegativeFloat | Auto = "auto"
+    """Of convolutions and linear layers only. `auto` depends on the optimiser."""
+    clip: PositiveFloat = 10.0
+    """The largest norm of the gradient."""
+    nominal_batch: BatchSize | None = None
+    """Add up gradients until an update has about this many images."""
+    warmup: Span = "5%"
+    """The start of the run, over which the rate rises from zero."""
+    warmup_momentum: Momentum | None = None
+    """Where the momentum starts."""
+    warmup_bias_lr: NonNegativeFloat = 0.0
+    """Where the rate of biases starts."""
+    hold: Span = "30%"
+    """The start of the run, before the rate begins to fall."""
+    decay: Literal["linear", "cosine"] = "linear"
+    """How the rate falls."""
+    final_lr: Fraction = 0.0
+    """Where it ends, as a share of `lr`."""
+    ema: Momentum = 0.0
+    """The decay of the moving average of the weights. With 0 there is none."""
+    bn_momentum: float = Field(0.1, gt=0, le=1)
+    """The share of each batch in BatchNorm's running statistics."""
+    progressive: tuple[tuple[Fraction, Fraction], ...] = ((0.4, 0.5), (0.75, 0.7))
+    """Pairs of (until this share of the run, train at this share of `imgsz`). Small objects raise the sizes."""
+    priors: bool = True
+    """Start a new head from the data's box sizes and class frequencies."""
+    augment: Augment = Augment()
+    loss: Loss = Loss()
+
+    device: Text = "auto"
+    """`cpu`, `cuda`, or a GPU's number. `auto` takes a GPU where there is one."""
+    amp: Precision = "auto"
+    """`bf16`, `fp16` or `off`. `auto` is bf16 on a GPU that has it, fp16 on others, and off on a CPU."""
+    capture: bool = True
+    """Run the step as a CUDA graph on a GPU."""
+    threads: PositiveInt | Auto = "auto"
+    """CPU threads for tensor operations. It changes rounding, so it is recorded."""
+    workers: NonNegativeInt | Auto = "auto"
+    """Threads that decode images. It never changes a result."""
+    val_every: PositiveInt | Auto = "auto"
+    """Epochs between validations. `auto` keeps them to about a twentieth of the work."""
+    plots: bool = True
+    """Draw the curves and the sample pictures."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run folder."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [name for name in LENGTHS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the length of the run. Give one of them.")
+        return self
+
+
+LENGTHS = ("epochs", "steps", "time")
+INCIDENTAL = ("device", "capture", "threads", "workers", "plots", "tensorboard")  # may change within a run or a study
