@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import model_validator
 
+from detlab.cfg.loss import Loss
 from detlab.cfg.schema import Schema
 from detlab.cfg.units import Duration, Span
 
@@ -49,21 +50,6 @@ class Augment(Schema):
     """Multiply the brightness by 1 ± this."""
     albumentations: tuple[dict[str, Any], ...] = ()
     """Transforms for each source image, as in `[{Blur: {p: 0.1}}]`."""
-
-
-class Loss(Schema):
-    box: NonNegativeFloat = 7.5
-    """The gain of the CIoU term."""
-    cls: NonNegativeFloat = 0.5
-    """The gain of the class term."""
-    dfl: NonNegativeFloat = 1.5
-    """The gain of the distribution focal term."""
-    top_k: int = Field(10, ge=1, le=100)
-    """The anchors that each box picks."""
-    alpha: NonNegativeFloat = 0.5
-    """The power of the class score in an anchor's alignment."""
-    beta: PositiveFloat = 6.0
-    """The power of the overlap in an anchor's alignment."""
 
 
 class Settings(Schema):
