@@ -1,8 +1,70 @@
 """COCO's two JSON files: the ground truth, and a list of results."""
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
-from detlab.evaluation.records import Detections, GroundTruth, of_one_type
+import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from detlab.evaluation.coco_schema import Instances, Located, Result, WrittenId, decode
+from detlab.evaluation.records import Detections, GroundTruth, Id, of_one_type
+from detlab.utils.errors import DetlabError
+
+GROUND_TRUTH_FORMAT = (
+    "COCO ground truth is an object with the lists `images` and `categories`, whose items have an `id`, and "
+    "`annotations`, whose items have `image_id`, `category_id` and `bbox` (left, top, width, height)."
+)
+RESULTS_FORMAT = (
+    "COCO results are a list whose items have `image_id`, `category_id`, `bbox` (left, top, width, height) and `score`."
+)
+REMEDIES = {
+    "image_id": "Check that the ground truth lists all the images, and is of the same split.",
+    "category_id": "Write the ground truth's category ids, not the numbers of a model's classes.",
+}
+
+
+def read_ground_truth(path: Path) -> GroundTruth:
+    """An annotation file as it is: nothing is clipped or left out. A missing area is the box's."""
+    content = decode(path, Instances, expected=GROUND_TRUTH_FORMAT)
+    images, categories, objects = content.images, content.categories, content.annotations
+    image_ids = _distinct([image.id for image in images], place=f"{path}: $.images")
+    category_ids = _distinct([category.id for category in categories], place=f"{path}: $.categories")
+
+    place = f"{path}: $.annotations"
+    boxes = _boxes(objects, place=place)
+    _require((boxes[:, 2:] >= 0).all(axis=1), place, "has a `bbox` of negative width or height. Mend or remove it.")
+    areas = np.array([item.bbox.width * item.bbox.height if item.area is None else item.area for item in objects])
+    _require(np.isfinite(areas) & (areas >= 0), place, "has an impossible `area`. Leave it out to use the box's.")
+    return GroundTruth(
+        classes=tuple(str(category.id if category.name is None else category.name) for category in categories),
+        category_ids=category_ids,
+        image_ids=image_ids,
+        files=tuple(image.file_name or "" for image in images),
+        sizes=np.array([(image.width or 0, image.height or 0) for image in images], np.int64),
+        images=_indices(objects, "image_id", image_ids, place=place),
+        labels=_indices(objects, "category_id", category_ids, place=place),
+        boxes=boxes,
+        areas=areas,
+        crowd=np.array([bool(item.iscrowd) for item in objects], bool),
+    )
+
+
+def read_detections(path: Path, truth: GroundTruth) -> Detections:
+    """A results file, which may be an empty list. Each of its ids must be one of the ground truth's."""
+    results, place = decode(path, list[Result], expected=RESULTS_FORMAT), f"{path}: $"
+    scores = np.fromiter(map(attrgetter("score"), results), np.float64, len(results))
+    _require(np.isfinite(scores), place, "has a `score` that is not finite. Mend or remove it.")
+    return Detections(
+        images=_indices(results, "image_id", truth.image_ids, place=place),
+        labels=_indices(results, "category_id", truth.category_ids, place=place),
+        boxes=_boxes(results, place=place),
+        scores=scores,
+    )
 
 
 def ground_truth_as_coco(truth: GroundTruth) -> dict[str, Any]:
@@ -36,3 +98,45 @@ def detections_as_coco(truth: GroundTruth, detections: Detections) -> list[dict[
         {"image_id": image_ids[image], "category_id": category_ids[label], "bbox": box, "score": score}
         for image, label, box, score in zip(*(column.tolist() for column in columns), strict=True)
     ]
+
+
+def _distinct(ids: list[Id], *, place: str) -> tuple[Id, ...]:
+    if not ids:
+        raise DetlabError(f"{place} is empty, so there is nothing to score. Export the file again with that list.")
+    text, uses = Counter(map(str, ids)).most_common(1)[0]
+    if uses > 1:
+        raise DetlabError(f"{place} has the id {text} {uses} times. Give each item an id of its own.")
+    return tuple(ids)
+
+
+def _indices(items: Sequence[Located], field: str, ids: tuple[Id, ...], *, place: str) -> NDArray[np.int64]:
+    """[K] where each item's `field` is in `ids`. 17, 17.0 and "17" are the same id."""
+    written = list(map(attrgetter(field), items))
+    by_text = {str(value): index for index, value in enumerate(ids)}
+    by_value = {value: by_text.get(_as_text(value), -1) for value in set(written)}
+    indices = np.fromiter(map(by_value.__getitem__, written), np.int64, len(written))
+    if (unknown := np.flatnonzero(indices < 0)).size:
+        examples = ", ".join(map(repr, ids[:3])) + (f" ... {ids[-1]!r}" if len(ids) > 3 else "")
+        raise DetlabError(
+            f"{place}[{unknown[0]}] has the `{field}` {written[unknown[0]]!r}, which is not among the ground truth's "
+            f"({examples}). Items like it: {len(unknown):,} of {len(items):,}. {REMEDIES[field]}"
+        )
+    return indices
+
+
+def _as_text(value: WrittenId) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _boxes(items: Sequence[Located], *, place: str) -> NDArray[np.float64]:
+    """[K, 4] xywh."""
+    numbers = chain.from_iterable(map(astuple, map(attrgetter("bbox"), items)))
+    boxes = np.fromiter(numbers, np.float64, 4 * len(items)).reshape(-1, 4)
+    _require(np.isfinite(boxes), place, "has a `bbox` that is not finite. Mend or remove it.")
+    return boxes
+
+
+def _require(sound: NDArray[np.bool_], place: str, problem: str) -> None:
+    """Name the first of K items for which `sound` [K, ...] does not hold."""
+    if not sound.all():
+        raise DetlabError(f"{place}[{np.argwhere(~sound)[0, 0]}] {problem}")

@@ -25,6 +25,10 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
+        """The detections that an index or a mask picks."""
+        return type(self)(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows])
+
 
 @dataclass(frozen=True, eq=False)
 class GroundTruth:
