@@ -1,82 +1,82 @@
 """Precision and recall as sums over the match table, with each image counted once or any number of times."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
 from detlab.evaluation.matching import COCO_CAP, IOU_THRESHOLDS, SIZES, MatchTable
-from detlab.evaluation.pairing import Indices, places_in_runs
+from detlab.evaluation.pairing import Indices
+from detlab.evaluation.spans import Spans
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
 
 
-@dataclass(frozen=True, eq=False)
-class _Matches:
-    """The detections that are matched at one IoU threshold, in the table's order. Only there can a curve rise."""
-
-    images: Indices
-    labels: Indices
-    class_starts: Indices  # [C] where each class begins
-    hit: NDArray[np.bool_]
-    fits: NDArray[np.bool_]
-    reach: Indices  # how many fitting detections the table holds up to and including this one
-
-
 class Curves:
-    """The precision-recall curves for one size range and cap. Prepare them once, then weigh the images at will."""
+    """The precision-recall curves for one size range and cap. Prepare them once, then weigh the images at will.
+
+    There is a curve for each of T IoU thresholds and C classes. Its precision is highest at the end of a run of hits,
+    so only those P peaks are kept, each as the spans of detections that lead up to it.
+    """
 
     def __init__(self, table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> None:
-        column, truth = list(SIZES).index(size), table.truth
+        column, truth, rows = list(SIZES).index(size), table.truth, table.rows
+        self._shape = len(IOU_THRESHOLDS), len(truth.classes), len(RECALL_LEVELS)
         classes = np.arange(len(truth.classes))
-        required = table.required[:, column]
-        self._image_count = len(truth.image_ids)
-        self._object_images, self._object_labels = truth.images[required], truth.labels[required]
 
+        objects = np.flatnonzero(table.required[:, column])
+        objects = objects[np.argsort(truth.labels[objects])]
+        starts, stops = (np.searchsorted(truth.labels[objects], classes + step) for step in (0, 1))
+        self._objects = Spans(truth.images[objects], starts, stops)
+
+        # False positives are the detections that fit the size range, less those that a match spares.
         fits = table.fits[:, column] & (table.ranks < cap)
-        fitting = np.flatnonzero(fits)
-        self._fitting_images = table.images[fitting]
-        self._fitting_starts = np.searchsorted(fitting, np.searchsorted(table.labels, classes))
+        fitting, images, labels = np.flatnonzero(fits), table.images[rows], table.labels[rows]
+        hit_thresholds, hits = _set_bits(table.hits[:, column] * (table.ranks[rows] < cap))
+        spared_thresholds, spared = _set_bits(table.matched[:, column] * fits[rows])
+        fitting_stops = np.searchsorted(fitting, rows, side="right")[hits]
+        spared_places, hit_places = spared_thresholds * len(rows) + spared, hit_thresholds * len(rows) + hits
+        spared_stops = np.searchsorted(spared_places, hit_places, side="right")
 
-        rows = table.rows
-        matched, hits = table.matched[:, column] * (table.ranks[rows] < cap), table.hits[:, column]
-        images, labels, fits, reach = table.images[rows], table.labels[rows], fits[rows], _totals(fits)[rows + 1]
-        self._matches = []
-        for threshold in range(len(IOU_THRESHOLDS)):
-            at = np.flatnonzero(matched & (1 << threshold) != 0)
-            starts, hit = np.searchsorted(labels[at], classes), hits[at] & (1 << threshold) != 0
-            self._matches.append(_Matches(images[at], labels[at], starts, hit, fits[at], reach[at]))
+        curves = hit_thresholds * len(classes) + labels[hits]
+        peaks = np.flatnonzero(np.diff(fitting_stops - spared_stops, append=0) | np.diff(curves, append=-1))
+        self._curves, self._labels = curves[peaks], labels[hits[peaks]]
 
-    def precision(self, weights: Indices | None = None) -> NDArray[np.float64]:
-        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects.
+        curve_places = np.add.outer(
+            np.arange(len(IOU_THRESHOLDS)) * len(rows), np.searchsorted(labels, classes)
+        ).ravel()
+        fitting_starts = np.searchsorted(fitting, np.searchsorted(table.labels, classes))[self._labels]
+        self._fitting = Spans(table.images[fitting], fitting_starts, fitting_stops[peaks])
+        self._spared = Spans(
+            images[spared], np.searchsorted(spared_places, curve_places)[self._curves], spared_stops[peaks]
+        )
+        self._hits = Spans(images[hits], np.searchsorted(hit_places, curve_places)[self._curves], peaks + 1)
 
-        `weights` [N] says how many times each image counts; the copies of a detection rank next to each other.
+    def precision(self) -> NDArray[np.float64]:
+        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects."""
+        return self._precision(*(spans.lengths() for spans in self._all_spans()))
+
+    def average_precisions(self, weights: Indices) -> NDArray[np.float64]:
+        """[B] COCO's AP on B sets, in which image i comes `weights[b, i]` times; NaN for a set with no objects.
+
+        The copies of a detection rank next to each other.
         """
-        if weights is None:
-            weights = np.ones(self._image_count, np.int64)
-        class_count = len(self._fitting_starts)
-        objects = np.bincount(self._object_labels, weights[self._object_images], class_count).astype(np.int64)
-        cells, cell_starts = _recall_cells(objects)
-        fitting = _totals(weights.take(self._fitting_images))
+        sets = zip(*(spans.weighted_lengths(weights) for spans in self._all_spans()), strict=True)
+        return np.array([defined_mean(self._precision(*counts).mean(axis=(0, 2))) for counts in sets], np.float64)
 
-        best = np.zeros((len(IOU_THRESHOLDS), class_count * len(RECALL_LEVELS)))
-        for curves, matches in zip(best, self._matches, strict=True):
-            copies, starts = weights.take(matches.images), matches.class_starts
-            hits, spared = _totals(copies * matches.hit), _totals(copies * matches.fits)
-            true = hits[1:] - hits[starts].take(matches.labels)
-            false = fitting.take(matches.reach) - spared[1:]
-            false -= (fitting[self._fitting_starts] - spared[starts]).take(matches.labels)
-            reached = cells.take(cell_starts.take(matches.labels) + true)
-            np.maximum.at(curves, reached, true / np.maximum(true + false, 1))
+    def _all_spans(self) -> tuple[Spans, ...]:
+        return self._objects, self._hits, self._fitting, self._spared
 
-        best = best.reshape(len(IOU_THRESHOLDS), class_count, len(RECALL_LEVELS))
-        envelope = np.maximum.accumulate(best[..., ::-1], axis=-1)[..., ::-1]
-        envelope[:, objects == 0] = np.nan
-        return envelope
-
-    def average_precision(self, weights: Indices | None = None) -> float | None:
-        """COCO's AP, with image i counted `weights[i]` times: one bootstrap draw. None if no object is left."""
-        return defined_mean(self.precision(weights).mean(axis=(0, 2)))
+    def _precision(self, objects: Indices, hits: Indices, fitting: Indices, spared: Indices) -> NDArray[np.float64]:
+        """From the number of objects of each class [C], and the counts of detections up to each peak [P]."""
+        recalls = hits / np.maximum(objects, 1).take(self._labels)
+        levels = np.rint(recalls * (len(RECALL_LEVELS) - 1)).astype(np.int64)
+        levels -= recalls < RECALL_LEVELS.take(levels)
+        best = np.zeros(self._shape)
+        np.maximum.at(
+            best.ravel(), self._curves * len(RECALL_LEVELS) + levels, hits / np.maximum(hits + fitting - spared, 1)
+        )
+        np.maximum.accumulate(best[..., ::-1], axis=-1, out=best[..., ::-1])
+        best[:, objects == 0] = np.nan
+        return best
 
 
 def recall(table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> NDArray[np.float64]:
@@ -107,16 +107,7 @@ def defined_mean(values: NDArray[np.float64]) -> float | None:
     return float(defined.mean()) if defined.size else None
 
 
-def _recall_cells(objects: Indices) -> tuple[Indices, Indices]:
-    """A look-up table and where each class starts in it: from 0, 1, 2... objects found to a flat index in [C, R]."""
-    labels = np.arange(len(objects)).repeat(objects + 1)
-    recalls = places_in_runs(labels) / np.maximum(objects, 1)[labels]
-    levels = np.searchsorted(RECALL_LEVELS, recalls, side="right") - 1
-    return labels * len(RECALL_LEVELS) + levels, _totals(objects + 1)[:-1]
-
-
-def _totals(values: NDArray[np.int64 | np.bool_]) -> Indices:
-    """[K + 1] the sums of the first 0, 1, ... K values."""
-    totals = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(values, out=totals[1:])
-    return totals
+def _set_bits(masks: NDArray[np.uint16]) -> tuple[Indices, Indices]:
+    """The threshold and the index of each bit that is set in `masks` [K], sorted by threshold and then by index."""
+    found = [np.flatnonzero(masks & (1 << threshold) != 0) for threshold in range(len(IOU_THRESHOLDS))]
+    return np.arange(len(found)).repeat([len(indices) for indices in found]), np.concatenate(found)

@@ -16,7 +16,7 @@ from detlab.utils.boxes import xywh_to_xyxy
 from detlab.utils.drawing import TILE_SIDE, Tile, colour, figure, save_sheet, shorten
 from detlab.utils.errors import DetlabError
 
-NAMED_CURVES = 12
+NAMED_CURVES = 8
 MATRIX_CLASSES = 20
 SAMPLE_IMAGES = 6
 
@@ -34,8 +34,8 @@ def plot_precision_recall(path: Path, table: MatchTable) -> None:
         mean = curves[labels].mean(axis=0)
         lines = axes.plot(RECALL_LEVELS, mean, color="black", linewidth=2.5, zorder=3)
         captions = [f"all classes  {100 * mean.mean():.1f}"]
-        for label in named:
-            lines += axes.plot(RECALL_LEVELS, curves[label], color=colour(label), linewidth=1.2)
+        for index, label in enumerate(named):
+            lines += axes.plot(RECALL_LEVELS, curves[label], color=colour(index), linewidth=1.2)
             captions.append(f"{shorten(names[label])}  {100 * curves[label].mean():.1f}")
         if len(others):
             lines += axes.plot(RECALL_LEVELS, curves[others].T, color="0.88", linewidth=0.6, zorder=1)[:1]

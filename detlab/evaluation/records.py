@@ -1,5 +1,6 @@
 """What the evaluator compares. Boxes are COCO's xywh here, so that a figure is the same from memory and from JSON."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -72,6 +73,13 @@ class GroundTruth:
         """[N] each image's place when the ids are sorted. COCO breaks ties between scores in that order."""
         ids = of_one_type(self.image_ids)
         return np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides a figure. File names and image sizes are not in it."""
+        digest = hashlib.sha256(repr((self.category_ids, self.image_ids)).encode())
+        for array in (self.images, self.labels, self.boxes, self.areas, self.crowd):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:16]
 
     def most_of_one_class(self) -> int:
         """The largest number of objects that one class has in one image, crowds aside."""

@@ -14,6 +14,9 @@ from detlab.utils.files import write_json
 
 Evaluator = Literal["detlab", "pycocotools"]
 
+GROUND_TRUTH_FILE = "ground_truth.json"
+PREDICTIONS_FILE = "predictions.json"
+
 
 def score(truth: GroundTruth, detections: Detections, *, evaluator: Evaluator = "detlab") -> Scores:
     """The 12 COCO figures and each class's AP. Both evaluators give the same ones."""
@@ -37,8 +40,8 @@ def write_evaluation(
     plots: bool = True,
 ) -> None:
     """Write a pair of files that pycocotools scores as they are, and the plots. Samples need `image_path`."""
-    write_json(folder / "ground_truth.json", ground_truth_as_coco(truth), indent=-1)
-    write_json(folder / "predictions.json", detections_as_coco(truth, detections), indent=-1)
+    write_json(folder / GROUND_TRUTH_FILE, ground_truth_as_coco(truth), indent=-1)
+    write_json(folder / PREDICTIONS_FILE, detections_as_coco(truth, detections), indent=-1)
     if not plots:
         return
     from detlab.evaluation.plots import plot_confusion, plot_precision_recall, plot_samples

@@ -1,0 +1,130 @@
+"""How sure a difference in AP is, given that both the seeds and the validation images could have been others.
+
+A seed's paired difference is the true one plus three independent errors: that of the seed, that of the images, and
+that of this seed on these images. The spread between seeds holds the first and the third. The bootstrap holds the
+second and the third, and tells them apart: the second moves all seeds together.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+Verdict = Literal["baseline", "better", "worse", "equivalent", "undecided", "diverged"]
+Interval = tuple[float, float]
+
+ERROR_RATE = 0.05
+MOST_SEEDS = 100  # that advice will ask for
+MOST_IMAGES = 100_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Totals that would settle a comparison, if the difference and its variances stay as measured."""
+
+    seeds: int | None  # None where fixed results are compared
+    images: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A mean paired difference in AP, and the variances that make it uncertain."""
+
+    delta: float
+    seeds: int | None  # None where fixed results are compared, over images alone
+    images: int
+    seed_variance: float  # of one seed's difference on these images
+    interaction_variance: float  # the part of `seed_variance` that more images would shrink
+    image_variance: float  # of the difference that all seeds share, from one set of images to another
+
+    @classmethod
+    def over_seeds_and_images(cls, deltas: NDArray[np.float64], draws: NDArray[np.float64], images: int) -> Self:
+        """From S >= 2 seeds' differences on the validation set [S], and on B sets drawn from it [S, B]."""
+        seeds, covariance = len(deltas), np.cov(draws) * _unbiased(images)
+        shared = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
+        seed_variance = float(deltas.var(ddof=1))
+        interaction = float(np.clip(covariance.trace() / seeds - shared, 0, seed_variance))
+        return cls(float(deltas.mean()), seeds, images, seed_variance, interaction, max(float(shared), 0))
+
+    @classmethod
+    def over_images(cls, delta: float, draws: NDArray[np.float64], images: int) -> Self:
+        """From two fixed results' difference on the validation set, and on B sets drawn from it [B]."""
+        return cls(delta, None, images, 0, 0, float(draws.var(ddof=1)) * _unbiased(images))
+
+    def interval(self, comparisons: int = 1) -> Interval:
+        """Each variance widens it by its own t quantile (Banerjee), at a share of the error rate (Bonferroni)."""
+        level = 1 - ERROR_RATE / comparisons / 2
+        square = stdtrit(self.images - 1, level) ** 2 * self.image_variance
+        if self.seeds is not None:
+            square += stdtrit(self.seeds - 1, level) ** 2 * self.seed_variance / self.seeds
+        return self.delta - math.sqrt(square), self.delta + math.sqrt(square)
+
+    def verdict(self, margin: float, comparisons: int = 1) -> Verdict:
+        low, high = self.interval(comparisons)
+        if low > 0:
+            return "better"
+        if high < 0:
+            return "worse"
+        return "equivalent" if -margin <= low and high <= margin else "undecided"
+
+    def projected(self, plan: Plan) -> Self:
+        """The same difference, as it would be known with the plan's seeds and images."""
+        shrink = self.images / plan.images
+        return replace(
+            self,
+            seeds=plan.seeds,
+            images=plan.images,
+            seed_variance=self.seed_variance - self.interaction_variance * (1 - shrink),
+            interaction_variance=self.interaction_variance * shrink,
+            image_variance=self.image_variance * shrink,
+        )
+
+    def plans(self, margin: float, comparisons: int = 1) -> tuple[Plan, ...]:
+        """The least that would give a verdict: by seeds alone, by images alone, or failing those by both."""
+
+        def least(plan: Callable[[int], Plan], counts: range) -> list[Plan]:
+            def settles(count: int) -> bool:
+                return self.projected(plan(count)).verdict(margin, comparisons) != "undecided"
+
+            first = bisect_left(counts, True, key=settles)
+            return [plan(count) for count in counts[first : first + 1]]
+
+        seeds, images = self.seeds, self.images
+        by_images = least(lambda count: Plan(seeds, count), range(images + 1, MOST_IMAGES + 1))
+        if seeds is None:
+            return tuple(by_images)
+        more_seeds = range(seeds + 1, MOST_SEEDS + 1)
+        by_seeds = least(lambda count: Plan(count, images), more_seeds)
+        by_both = least(lambda count: Plan(count, math.ceil(images * count / seeds)), more_seeds)
+        return tuple(by_seeds + by_images or by_both)
+
+
+def advice(difference: Difference, plans: tuple[Plan, ...]) -> str:
+    """The plans for an undecided difference, as a sentence."""
+    if not plans:
+        return "The difference is too small for its noise: no practical study would settle it. Try a wider margin."
+    ways = []
+    for plan in plans:
+        needs = ("seeds", plan.seeds, difference.seeds), ("validation images", plan.images, difference.images)
+        ways.append(
+            " and ".join(
+                f"{_about(total):,} {what} (now {now:,})" for what, total, now in needs if total and total != now
+            )
+        )
+    return f"About {' or '.join(ways)} would settle it."
+
+
+def _about(count: int) -> int:
+    """Rounded up to two significant digits."""
+    step = 10 ** max(len(str(count)) - 2, 0)
+    return math.ceil(count / step) * step
+
+
+def _unbiased(images: int) -> float:
+    """The bootstrap's variance is that of a population of N images, which is too small by this factor."""
+    return images / (images - 1)
