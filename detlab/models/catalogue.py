@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detlab.cfg.shipped import shipped
 from detlab.cfg.yaml_files import read_yaml
+from detlab.models.detector import Detector
 from detlab.models.spec import ModelSpec, resolve
 from detlab.utils.errors import DetlabError, suggest
 
@@ -36,3 +37,10 @@ def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
 def shipped_models() -> list[str]:
     """Every shipped name, with its scale."""
     return [name + scale for name, file in shipped("models").items() for scale in read_yaml(file).get("scales", [""])]
+
+
+def build_model(
+    model: str | Path, *, scale: str | None = None, act: str | None = None, nc: int | None = None, seed: int = 0
+) -> Detector:
+    """A new detector from a shipped name or a model YAML, with the activations `act` and `nc` classes."""
+    return Detector(load_spec(model, scale).changed(act=act, classes=nc), seed)

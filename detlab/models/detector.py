@@ -3,13 +3,13 @@
 import copy
 import math
 from fnmatch import fnmatchcase
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from detlab.models.blocks.registry import BLOCKS, Feature
-from detlab.models.heads import Detect, Predictions
+from detlab.models.heads.base import Head
 from detlab.models.registry import call, parameters_of
 from detlab.models.sites import Site
 from detlab.models.spec import IMAGE, REGIONS, Layer, ModelSpec
@@ -46,7 +46,7 @@ class Detector(nn.Module):
                     module.reset_parameters()
         self._fill_sites(seed)
 
-    def forward(self, images: Tensor) -> Predictions:
+    def forward(self, images: Tensor) -> Any:
         outputs = {IMAGE: images}
         for layer, module, takes_list in zip(self.spec.layers, self.model, self._takes_list, strict=True):
             inputs = [outputs[source] for source in layer.inputs]
@@ -55,13 +55,13 @@ class Detector(nn.Module):
             outputs[layer.index] = output = module(inputs if takes_list else inputs[0])
         return output
 
-    def decode(self, predictions: Predictions) -> tuple[Tensor, Tensor]:
+    def decode(self, predictions: Any) -> tuple[Tensor, Tensor]:
         """Dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, before any NMS."""
         return self.head.decode(predictions)
 
     @property
-    def head(self) -> Detect:
-        return cast(Detect, self.model[-1])
+    def head(self) -> Head:
+        return cast(Head, self.model[-1])
 
     def sites(self) -> dict[str, Site]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Site)}
@@ -112,7 +112,7 @@ def _build_layers(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Featu
                     inputs = [output]
         except ValueError as error:
             raise DetlabError(f"{spec.source}, {layer}: {error}.") from error
-        if hasattr(module, "decode") != (layer.region == "head"):
+        if isinstance(module, Head) != (layer.region == "head"):
             raise DetlabError(f"{spec.source}, {layer}: `head` must be a detection head, and no other layer may be.")
         modules.append(nn.Sequential(*stack) if layer.stacked > 1 else module)
         features[layer.index] = output

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field
 
 from detlab.cfg.schema import Schema
-from detlab.models import heads  # noqa: F401  (importing a block registers it)
 from detlab.models.blocks import conv, csp, pooling, routing  # noqa: F401
 from detlab.models.blocks.registry import BLOCKS, Channels, Ratio, Repeats
+from detlab.models.heads import anchor_free  # noqa: F401
 from detlab.models.registry import bind, parameters_of
 from detlab.models.sites import Rule, parse_activation, parse_rules
 from detlab.utils.errors import DetlabError, suggest

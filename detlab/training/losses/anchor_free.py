@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detlab.cfg.settings import Loss
-from detlab.models.heads import Detect, Predictions, decode_boxes
+from detlab.cfg.loss import Loss
+from detlab.models.heads.anchor_free import Detect, Predictions, decode_boxes
 from detlab.training.losses.assigner import TaskAlignedAssigner
 from detlab.training.losses.targets import Targets, complete_iou
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from detlab.cfg.settings import Loss
+from detlab.cfg.loss import Loss
 from detlab.models.detector import Detector
 from detlab.training.losses.anchor_free import AnchorFreeLoss
 from detlab.training.losses.targets import Targets

@@ -1,0 +1,61 @@
+"""The registered activations: what each is, its curve and its derivative."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from detlab.models.activations import ACTIVATIONS
+from detlab.models.registry import SUPPLIED, parameters_of
+from detlab.models.sites import Activation, parse_activation
+from detlab.utils.files import atomic
+from detlab.utils.seeding import torch_seeded
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    arguments: dict[str, object]  # with their defaults; None where the user must give one
+    definition: str
+
+
+def describe_activations() -> list[Description]:
+    descriptions = []
+    for name in ACTIVATIONS:
+        parameters = [p for key, p in parameters_of(ACTIVATIONS[name]).items() if key not in SUPPLIED]
+        arguments = {p.name: None if p.default is p.empty else p.default for p in parameters}
+        definition = inspect.cleandoc(ACTIVATIONS[name].__doc__ or "").partition("\n")[0]
+        descriptions.append(Description(name, arguments, definition))
+    return descriptions
+
+
+def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and the derivatives [N] of a newly made activation at `x` [N], each point as an image of one pixel."""
+    with torch_seeded(0, activation.name):
+        function = activation.build(channels=1).to(x.dtype).eval()
+    x = x.clone().requires_grad_()
+    y = function(x.clone().view(-1, 1, 1, 1)).flatten()  # the copy is for those that work in place
+    return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+
+
+def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
+    """A panel for each of `activations`, or for every registered one that needs no argument."""
+    from matplotlib.figure import Figure
+
+    texts = activations or [entry.name for entry in describe_activations() if None not in entry.arguments.values()]
+    columns = min(len(texts), 4)
+    rows = math.ceil(len(texts) / columns)
+    figure = Figure(figsize=(2.8 * columns, 2.2 * rows + 0.3), layout="constrained")
+    x = torch.linspace(-5, 5, 1001)
+    for index, text in enumerate(texts):
+        values, derivatives = curve(parse_activation(text), x)
+        axes = figure.add_subplot(rows, columns, index + 1, title=text, xlim=(-5, 5), ylim=(-1.5, 3))
+        lines = axes.plot(x, values, "-", x, derivatives, "--")
+        axes.grid(alpha=0.3)
+    figure.legend(lines, ["f(x)", "derivative"], loc="outside lower center", ncols=2, frameon=False)
+    with atomic(path) as temporary:
+        figure.savefig(temporary, dpi=90)

@@ -1,0 +1,1 @@
+"""The detection heads, a module for each kind."""

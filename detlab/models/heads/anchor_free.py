@@ -1,0 +1,149 @@
+"""The anchor-free detection head, with or without a second, NMS-free branch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from detlab.models.blocks.conv import Conv
+from detlab.models.blocks.registry import Feature, Repeats, register_block
+from detlab.models.heads.base import Head, cell_centres, per_cell
+from detlab.models.heads.priors import class_rates, distance_biases, levels_of, logit
+from detlab.models.sites import ActivationFactory
+
+EARLY_TARGETS = 3.0, 0.6  # the sum of one box's soft class targets early in training: one-to-many, one-to-one
+
+
+class Predictions(NamedTuple):
+    """Raw outputs at A anchors: the cells of every level, level by level and row by row."""
+
+    box_logits: Tensor  # [B, A, 4, bins] the distances to the left, top, right and bottom sides, in strides
+    class_logits: Tensor  # [B, A, C]
+    centres: Tensor  # [A, 2] in pixels, fp32
+    strides: Tensor  # [A, 1] fp32
+
+
+class DualPredictions(NamedTuple):
+    """The outputs of an end-to-end head."""
+
+    one_to_many: Predictions
+    one_to_one: Predictions
+
+
+def decode_distances(box_logits: Tensor) -> Tensor:
+    """[..., 4] in fp32 from [..., 4, bins]: the mean of each side's distribution, or with one bin the output itself."""
+    if box_logits.shape[-1] == 1:
+        return box_logits.float().squeeze(-1)
+    bins = torch.arange(box_logits.shape[-1], device=box_logits.device, dtype=torch.float32)
+    return (box_logits.float().softmax(dim=-1) * bins).sum(dim=-1)
+
+
+def decode_boxes(box_logits: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
+    """Boxes [..., 4] as xyxy pixels in fp32."""
+    distances = decode_distances(box_logits) * strides
+    return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=-1)
+
+
+@register_block("Detect")
+class Detect(Head):
+    """A box branch (`cv2`) and a class branch (`cv3`) on each level.
+
+    `end_to_end` adds a second pair, which learns to give one box for each object and sends no gradient to the neck.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Feature],
+        classes: int,
+        bins: Repeats = 16,
+        depthwise: bool = False,
+        end_to_end: bool = False,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__(inputs, classes)
+        self.bins, self.end_to_end, self.nms_free = bins, end_to_end, end_to_end
+        self.both_branches = end_to_end
+
+        def stage(channels: int, width: int, separable: bool) -> nn.Module:
+            if not separable:
+                return Conv(channels, width, 3, activation=activation)
+            spatial = Conv(channels, channels, 3, groups=channels, activation=activation)
+            return nn.Sequential(spatial, Conv(channels, width, activation=activation))
+
+        def branch(width: int, out: int, separable: bool = False) -> nn.ModuleList:
+            return nn.ModuleList(
+                nn.Sequential(
+                    stage(x.channels, width, separable), stage(width, width, separable), nn.Conv2d(width, out, 1)
+                )
+                for x in inputs
+            )
+
+        box_width = max(16, inputs[0].channels // 4, 4 * bins)
+        class_width = max(inputs[0].channels, min(classes, 100))
+        self.cv2, self.cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)
+        if end_to_end:
+            self.one2one_cv2, self.one2one_cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)
+
+    def reset_parameters(self) -> None:
+        """Start from flat distances, and from five objects of any class in a 640-pixel image on each level."""
+        for boxes, classes in self._pairs():
+            for stride, box_output, class_output in zip(self.strides, _last(boxes), _last(classes), strict=True):
+                nn.init.constant_(box_output.get_parameter("bias"), 2.0)
+                nn.init.constant_(class_output.get_parameter("bias"), math.log(5 / self.classes / (640 / stride) ** 2))
+            boxes.load_state_dict(self.cv2.state_dict())
+            classes.load_state_dict(self.cv3.state_dict())
+
+    def forward(self, features: list[Tensor]) -> Predictions | DualPredictions:
+        cells = cell_centres(features, self.strides)
+
+        def predict(boxes: nn.ModuleList, classes: nn.ModuleList, inputs: list[Tensor]) -> Predictions:
+            return Predictions(per_cell(boxes, inputs).unflatten(-1, (4, self.bins)), per_cell(classes, inputs), *cells)
+
+        if self.both_branches:
+            one_to_one = predict(self.one2one_cv2, self.one2one_cv3, [x.detach() for x in features])
+            return DualPredictions(predict(self.cv2, self.cv3, features), one_to_one)
+        return predict(*self._pairs()[self.nms_free], features)
+
+    def decode(self, predictions: Predictions | DualPredictions) -> tuple[Tensor, Tensor]:
+        chosen = predictions[self.nms_free] if isinstance(predictions, DualPredictions) else predictions
+        return decode_boxes(chosen.box_logits, chosen.centres, chosen.strides), chosen.class_logits.float().sigmoid()
+
+    def fuse(self) -> None:
+        """Run only the branch that `decode` reads."""
+        self.both_branches = False
+
+    @torch.no_grad()
+    def adapt(
+        self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int, priors: bool
+    ) -> None:
+        if not priors:
+            return
+        levels = levels_of(sizes, self.strides)
+        rates = class_rates(levels, labels, self.classes, (imgsz / np.array(self.strides)) ** 2, images)
+        for (boxes, classes), targets in zip(self._pairs(), EARLY_TARGETS, strict=False):
+            for level, (box_output, class_output) in enumerate(zip(_last(boxes), _last(classes), strict=True)):
+                distances = distance_biases(sizes[levels == level] / self.strides[level], self.bins)
+                box_output.get_parameter("bias").copy_(torch.from_numpy(distances).flatten())
+                class_output.get_parameter("bias").copy_(torch.from_numpy(logit(rates[level] * targets)))
+
+    def outputs(self) -> list[nn.Module]:
+        return [output for pair in self._pairs() for branch in pair for output in _last(branch)]
+
+    def class_branches(self) -> list[nn.Module]:
+        return [classes for _, classes in self._pairs()]
+
+    def class_rows(self) -> dict[nn.Module, Tensor]:
+        return {output: torch.arange(self.classes)[None] for _, classes in self._pairs() for output in _last(classes)}
+
+    def _pairs(self) -> list[tuple[nn.ModuleList, nn.ModuleList]]:
+        """The box and class branches: one-to-many, then one-to-one if there is one."""
+        return [(self.cv2, self.cv3), *([(self.one2one_cv2, self.one2one_cv3)] if self.end_to_end else [])]
+
+
+def _last(branch: nn.ModuleList) -> Iterator[nn.Module]:
+    return (level.get_submodule("2") for level in branch)

@@ -1,0 +1,65 @@
+"""What the trainer and the validator know of a detection head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from detlab.models.blocks.registry import Feature
+
+
+class Head(nn.Module, ABC):
+    """The last layer of a detector. It reads one feature map for each level."""
+
+    nms_free = False
+    """Whether `decode` gives one box for each object, so that the top scores are the detections."""
+
+    def __init__(self, inputs: Sequence[Feature], classes: int) -> None:
+        super().__init__()
+        self.strides = tuple(feature.stride for feature in inputs)
+        self.classes = classes
+
+    @abstractmethod
+    def decode(self, predictions: Any) -> tuple[Tensor, Tensor]:
+        """Dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, from what `forward` gave."""
+
+    @abstractmethod
+    def adapt(
+        self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int, priors: bool
+    ) -> None:
+        """Suit a new head to the boxes of `images` training images: `sizes` [M, 2] in pixels, and `labels` [M].
+
+        With `priors`, the output biases start from the data.
+        """
+
+    @abstractmethod
+    def outputs(self) -> list[nn.Module]:
+        """The convolutions that give the predictions."""
+
+    @abstractmethod
+    def class_branches(self) -> list[nn.Module]:
+        """The layers that serve the class scores alone."""
+
+    @abstractmethod
+    def class_rows(self) -> dict[nn.Module, Tensor]:
+        """For each output with class scores, its channels [G, R]: in each of G groups, the last C are the classes."""
+
+
+def cell_centres(features: Sequence[Tensor], strides: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """The centres [A, 2] in pixels and the strides [A, 1] of all levels' cells, in fp32 whatever the features' type."""
+    levels = []
+    for feature, stride in zip(features, strides, strict=True):
+        rows, columns = (torch.arange(n, device=feature.device, dtype=torch.float32) + 0.5 for n in feature.shape[2:])
+        y, x = torch.meshgrid(rows, columns, indexing="ij")
+        levels.append(torch.stack([x, y, torch.ones_like(x)], dim=-1).flatten(0, 1) * stride)
+    cells = torch.cat(levels)
+    return cells[:, :2], cells[:, 2:]
+
+
+def per_cell(layers: nn.ModuleList, features: Sequence[Tensor]) -> Tensor:
+    """[B, A, channels] each level's layer on its feature map, in the order of `cell_centres`."""
+    return torch.cat([layer(x).permute(0, 2, 3, 1).flatten(1, 2) for layer, x in zip(layers, features, strict=True)], 1)
