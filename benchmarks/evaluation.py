@@ -1,6 +1,6 @@
 """Time the evaluator beside hotcoco, on 5,000 images and 750,000 made-up detections.
 
-    python benchmarks/evaluation.py instances_val2017.json [--repeats 7] [--clock cpu]
+python benchmarks/evaluation.py instances_val2017.json [--repeats 7] [--clock cpu]
 """
 
 import argparse
@@ -42,12 +42,8 @@ evaluation.evaluate(); evaluation.accumulate(); evaluation.summarize()
 """
 COMPARING_PROCESS = """
 import sys
-from pathlib import Path
-from detlab.ablation.statistics import compare_over_images
-from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.matching import match
-truth = read_ground_truth(Path(sys.argv[1]))
-compare_over_images({name: match(truth, read_detections(Path(name), truth)) for name in sys.argv[2:]})
+from detlab.ablation.comparison import compare
+compare(gt=sys.argv[1], detections=sys.argv[2:])
 """
 
 
@@ -108,7 +104,10 @@ def main() -> None:
 
     truth = read_ground_truth(options.ground_truth)
     detections = make_detections(truth, seed=0)
-    image_ids, category_ids = np.take(truth.image_ids, detections.images), np.take(truth.category_ids, detections.labels)
+    image_ids, category_ids = (
+        np.take(truth.image_ids, detections.images),
+        np.take(truth.category_ids, detections.labels),
+    )
     rows = np.column_stack([image_ids, detections.boxes, detections.scores, category_ids])
     peer_truth = hotcoco.COCO(str(options.ground_truth))
 
@@ -123,7 +122,9 @@ def main() -> None:
     peer, figures = peer_evaluation(), score(truth, detections).metrics
     gap = np.abs(np.array(list(figures.values())) - peer.stats).max()
     print(f"{len(truth.image_ids):,} images, {len(detections):,} detections, AP {figures['AP']:.4f}")
-    print(f"Largest gap between the two sets of 12 figures: {gap:.1e}. Median (range) of {repeats}, {options.clock} time.")
+    print(
+        f"Largest gap between the two sets of 12 figures: {gap:.1e}. Median (range) of {repeats}, {options.clock} time."
+    )
     report("From arrays", *measure([lambda: score(truth, detections), peer_evaluation], clock, repeats), target=2)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -132,17 +133,19 @@ def main() -> None:
         write_json(files[2], detections_as_coco(truth, make_detections(truth, seed=1)), indent=-1)
         works = [process(OUR_PROCESS, *files[:2]), process(PEER_PROCESS, *files[:2])]
         report("From files, whole process", *measure(works, clock, repeats), target=0.5)
-        comparing = measure([process(COMPARING_PROCESS, *files)], clock, min(repeats, 3))
+        comparing = measure([process(COMPARING_PROCESS, *files)], clock, 1)
         print(f"Comparing two files with 1,000 draws, whole process: {spread(comparing)} (target 20 s)")
 
     table = match(truth, detections)
     works = [
-        lambda: resample(table, draws=OUR_DRAWS, seed=0),
+        lambda: resample(table, draws=OUR_DRAWS),
         lambda: hotcoco.compare(peer, peer, n_bootstrap=PEER_DRAWS),
         lambda: hotcoco.compare(peer, peer, n_bootstrap=0),
     ]
     ours, with_draws, without_draws = measure(works, clock, repeats)
-    report("One bootstrap draw of one model", ours / OUR_DRAWS, (with_draws - without_draws) / PEER_DRAWS / 2, target=50)
+    report(
+        "One bootstrap draw of one model", ours / OUR_DRAWS, (with_draws - without_draws) / PEER_DRAWS / 2, target=50
+    )
 
 
 if __name__ == "__main__":

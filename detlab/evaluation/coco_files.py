@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from detlab.evaluation.coco_schema import Instances, Located, Result, WrittenId, decode
@@ -38,7 +37,7 @@ def read_ground_truth(path: Path) -> GroundTruth:
     place = f"{path}: $.annotations"
     boxes = _boxes(objects, place=place)
     _require((boxes[:, 2:] >= 0).all(axis=1), place, "has a `bbox` of negative width or height. Mend or remove it.")
-    areas = np.array([item.bbox.width * item.bbox.height if item.area is None else item.area for item in objects])
+    areas = np.array([item.bbox[2] * item.bbox[3] if item.area is None else item.area for item in objects])
     _require(np.isfinite(areas) & (areas >= 0), place, "has an impossible `area`. Leave it out to use the box's.")
     return GroundTruth(
         classes=tuple(str(category.id if category.name is None else category.name) for category in categories),
@@ -130,7 +129,7 @@ def _as_text(value: WrittenId) -> str:
 
 def _boxes(items: Sequence[Located], *, place: str) -> NDArray[np.float64]:
     """[K, 4] xywh."""
-    numbers = chain.from_iterable(map(astuple, map(attrgetter("bbox"), items)))
+    numbers = chain.from_iterable(map(attrgetter("bbox"), items))
     boxes = np.fromiter(numbers, np.float64, 4 * len(items)).reshape(-1, 4)
     _require(np.isfinite(boxes), place, "has a `bbox` that is not finite. Mend or remove it.")
     return boxes

@@ -16,17 +16,10 @@ WrittenId = int | float | str  # an id that passed through a tensor is often wri
 Side = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
 
 
-class Box(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    left: float
-    top: float
-    width: float
-    height: float
-
-
 class Located(msgspec.Struct, gc=False):
     image_id: WrittenId
     category_id: WrittenId
-    bbox: Box
+    bbox: tuple[float, float, float, float]  # left, top, width, height
 
 
 class Result(Located):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from detlab.evaluation.matching import IOU_THRESHOLDS, best_first
-from detlab.evaluation.pairing import Indices, find_pairs, play, stable_order
+from detlab.evaluation.pairing import Indices, find_pairs, play
 from detlab.evaluation.records import Detections, GroundTruth
 
 
@@ -13,8 +13,7 @@ def outcomes(truth: GroundTruth, detections: Detections) -> tuple[Indices, Indic
     Detections take objects of their own class first, so that two classes on one spot are not counted as confused.
     Crowds are left out, and so are the detections of their class that lie on them.
     """
-    order = best_first(truth, detections)
-    found = detections.select(order[stable_order(detections.images[order])])
+    found = detections.select(best_first(truth, detections, within=detections.images))
     pairs = find_pairs(found.boxes, found.images, truth.boxes, truth.images, truth.crowd, least_iou=IOU_THRESHOLDS[0])
     agree = found.labels[pairs.detections] == truth.labels[pairs.objects]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.pairing import Bits, Indices, find_pairs, places_in_runs, play, stable_order
+from detlab.evaluation.pairing import Bits, Indices, falling, find_pairs, places_in_runs, play, stable_order
 from detlab.evaluation.records import Detections, GroundTruth
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -43,10 +43,9 @@ def fitting_cap(truth: GroundTruth) -> int:
 
 
 def match(truth: GroundTruth, detections: Detections) -> MatchTable:
-    """Match up to `fitting_cap`. A worse detection never changes a better one's match, so this serves lower caps too."""
+    """Match up to `fitting_cap`. A worse detection never changes a better one's match, so it serves lower caps."""
     cap, class_count = fitting_cap(truth), len(truth.classes)
-    order = best_first(truth, detections)
-    order = order[stable_order(detections.labels[order])]
+    order = best_first(truth, detections, within=detections.labels)
     images, labels = detections.images[order], detections.labels[order]
 
     by_group = stable_order(images)
@@ -89,11 +88,9 @@ def match(truth: GroundTruth, detections: Detections) -> MatchTable:
     )
 
 
-def best_first(truth: GroundTruth, detections: Detections) -> Indices:
-    """[D] the detections by falling score; equal scores go by image id, and then in the order given."""
-    order = stable_order(truth.image_ranks()[detections.images])
-    score_ranks = np.unique(-detections.scores[order], return_inverse=True)[1]
-    return order[stable_order(score_ranks)]
+def best_first(truth: GroundTruth, detections: Detections, *, within: Indices) -> Indices:
+    """[D] the detections by `within`, then by falling score; equal scores go by image id, and then as given."""
+    return stable_order(within, falling(detections.scores), truth.image_ranks()[detections.images])
 
 
 def _in_sizes(areas: NDArray[np.float64]) -> NDArray[np.bool_]:

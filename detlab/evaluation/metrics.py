@@ -1,82 +1,93 @@
 """Precision and recall as sums over the match table, with each image counted once or any number of times."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from detlab.evaluation.matching import COCO_CAP, IOU_THRESHOLDS, SIZES, MatchTable
 from detlab.evaluation.pairing import Indices
-from detlab.evaluation.spans import Spans
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
+
+Counts = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class _Tally:
+    """Counts one kind of detection, from the start of a curve to each of its peaks. There are G curves and P peaks."""
+
+    images: Indices  # [K] of the detections of this kind, in the curves' order
+    starts: Indices  # [G] index into K
+    stops: Indices  # [P] index into K
+    peaks: Indices  # [G] how many each curve has
+
+    def count(self, weights: Counts | None) -> Counts | Indices:
+        """[P] with a detection of image i counted `weights[i]` times, or else once."""
+        if weights is None:
+            return self.stops - self.starts.repeat(self.peaks)
+        totals = np.zeros(len(self.images) + 1, weights.dtype)
+        np.cumsum(weights.take(self.images, mode="wrap"), out=totals[1:], dtype=weights.dtype)
+        return totals.take(self.stops, mode="wrap") - totals[self.starts].repeat(self.peaks)
 
 
 class Curves:
     """The precision-recall curves for one size range and cap. Prepare them once, then weigh the images at will.
 
-    There is a curve for each of T IoU thresholds and C classes. Its precision is highest at the end of a run of hits,
-    so only those P peaks are kept, each as the spans of detections that lead up to it.
+    There is a curve for each of T IoU thresholds and C classes. Its precision peaks at the end of each run of hits,
+    and the other detections need no visit.
     """
 
     def __init__(self, table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> None:
         column, truth, rows = list(SIZES).index(size), table.truth, table.rows
-        self._shape = len(IOU_THRESHOLDS), len(truth.classes), len(RECALL_LEVELS)
-        classes = np.arange(len(truth.classes))
+        thresholds, classes = np.arange(len(IOU_THRESHOLDS)), np.arange(len(truth.classes))
+        required = table.required[:, column]
+        self._shape = len(thresholds), len(classes), len(RECALL_LEVELS)
+        self._object_images, self._object_labels = truth.images[required], truth.labels[required]
 
-        objects = np.flatnonzero(table.required[:, column])
-        objects = objects[np.argsort(truth.labels[objects])]
-        starts, stops = (np.searchsorted(truth.labels[objects], classes + step) for step in (0, 1))
-        self._objects = Spans(truth.images[objects], starts, stops)
-
-        # False positives are the detections that fit the size range, less those that a match spares.
+        # The false positives are the detections that fit the size range, less those that a match spares.
         fits = table.fits[:, column] & (table.ranks < cap)
         fitting, images, labels = np.flatnonzero(fits), table.images[rows], table.labels[rows]
-        hit_thresholds, hits = _set_bits(table.hits[:, column] * (table.ranks[rows] < cap))
-        spared_thresholds, spared = _set_bits(table.matched[:, column] * fits[rows])
+        hit_places, hits = _set_bits(table.hits[:, column] * (table.ranks[rows] < cap))
+        spared_places, spared = _set_bits(table.matched[:, column] * fits[rows])
+        curve_places = np.add.outer(thresholds * len(rows), np.searchsorted(labels, classes)).ravel()
+
+        hit_starts, spared_starts = (np.searchsorted(places, curve_places) for places in (hit_places, spared_places))
+        fitting_starts = np.tile(np.searchsorted(fitting, np.searchsorted(table.labels, classes)), len(thresholds))
         fitting_stops = np.searchsorted(fitting, rows, side="right")[hits]
-        spared_places, hit_places = spared_thresholds * len(rows) + spared, hit_thresholds * len(rows) + hits
         spared_stops = np.searchsorted(spared_places, hit_places, side="right")
 
-        curves = hit_thresholds * len(classes) + labels[hits]
-        peaks = np.flatnonzero(np.diff(fitting_stops - spared_stops, append=0) | np.diff(curves, append=-1))
-        self._curves, self._labels = curves[peaks], labels[hits[peaks]]
+        ends_run = np.diff(fitting_stops - spared_stops, append=-1) != 0
+        ends_run[hit_starts[hit_starts > 0] - 1] = True
+        at = np.flatnonzero(ends_run)
+        peaks = np.diff(np.searchsorted(at, hit_starts), append=len(at))
+        self._hits = _Tally(images[hits], hit_starts, at + 1, peaks)
+        self._fitting = _Tally(table.images[fitting], fitting_starts, fitting_stops[at], peaks)
+        self._spared = _Tally(images[spared], spared_starts, spared_stops[at], peaks)
+        self._curve_cells = np.arange(len(peaks)).repeat(peaks) * len(RECALL_LEVELS)
 
-        curve_places = np.add.outer(
-            np.arange(len(IOU_THRESHOLDS)) * len(rows), np.searchsorted(labels, classes)
-        ).ravel()
-        fitting_starts = np.searchsorted(fitting, np.searchsorted(table.labels, classes))[self._labels]
-        self._fitting = Spans(table.images[fitting], fitting_starts, fitting_stops[peaks])
-        self._spared = Spans(
-            images[spared], np.searchsorted(spared_places, curve_places)[self._curves], spared_stops[peaks]
-        )
-        self._hits = Spans(images[hits], np.searchsorted(hit_places, curve_places)[self._curves], peaks + 1)
+    def precision(self, weights: Indices | None = None) -> NDArray[np.float64]:
+        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects.
 
-    def precision(self) -> NDArray[np.float64]:
-        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects."""
-        return self._precision(*(spans.lengths() for spans in self._all_spans()))
-
-    def average_precisions(self, weights: Indices) -> NDArray[np.float64]:
-        """[B] COCO's AP on B sets, in which image i comes `weights[b, i]` times; NaN for a set with no objects.
-
-        The copies of a detection rank next to each other.
+        `weights` [N] says how many times each image counts; the copies of a detection rank next to each other.
         """
-        sets = zip(*(spans.weighted_lengths(weights) for spans in self._all_spans()), strict=True)
-        return np.array([defined_mean(self._precision(*counts).mean(axis=(0, 2))) for counts in sets], np.float64)
+        copies = None if weights is None else weights.astype(np.int32)
+        object_copies = None if copies is None else copies[self._object_images]
+        objects = np.bincount(self._object_labels, object_copies, self._shape[1]).astype(np.int64)
+        true = self._hits.count(copies)
+        counted = true + self._fitting.count(copies) - self._spared.count(copies)
 
-    def _all_spans(self) -> tuple[Spans, ...]:
-        return self._objects, self._hits, self._fitting, self._spared
-
-    def _precision(self, objects: Indices, hits: Indices, fitting: Indices, spared: Indices) -> NDArray[np.float64]:
-        """From the number of objects of each class [C], and the counts of detections up to each peak [P]."""
-        recalls = hits / np.maximum(objects, 1).take(self._labels)
-        levels = np.rint(recalls * (len(RECALL_LEVELS) - 1)).astype(np.int64)
-        levels -= recalls < RECALL_LEVELS.take(levels)
+        levels, class_starts = _recall_levels(objects)
+        reached = levels.take(np.tile(class_starts, len(IOU_THRESHOLDS)).repeat(self._hits.peaks) + true)
         best = np.zeros(self._shape)
-        np.maximum.at(
-            best.ravel(), self._curves * len(RECALL_LEVELS) + levels, hits / np.maximum(hits + fitting - spared, 1)
-        )
+        np.maximum.at(best.ravel(), self._curve_cells + reached, true / np.maximum(counted, 1))
         np.maximum.accumulate(best[..., ::-1], axis=-1, out=best[..., ::-1])
         best[:, objects == 0] = np.nan
         return best
+
+    def average_precision(self, weights: Indices | None = None) -> float | None:
+        """COCO's AP, with image i counted `weights[i]` times: one bootstrap draw. None if no object is left."""
+        return defined_mean(self.precision(weights).mean(axis=(0, 2)))
 
 
 def recall(table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> NDArray[np.float64]:
@@ -108,6 +119,15 @@ def defined_mean(values: NDArray[np.float64]) -> float | None:
 
 
 def _set_bits(masks: NDArray[np.uint16]) -> tuple[Indices, Indices]:
-    """The threshold and the index of each bit that is set in `masks` [K], sorted by threshold and then by index."""
+    """For each bit t that is set in `masks[k]`, of K: its place t * K + k, ascending, and its k."""
     found = [np.flatnonzero(masks & (1 << threshold) != 0) for threshold in range(len(IOU_THRESHOLDS))]
-    return np.arange(len(found)).repeat([len(indices) for indices in found]), np.concatenate(found)
+    return np.concatenate([threshold * len(masks) + at for threshold, at in enumerate(found)]), np.concatenate(found)
+
+
+def _recall_levels(objects: Indices) -> tuple[Indices, Indices]:
+    """A table from 0, 1, 2... objects found to the last of RECALL_LEVELS reached, and where each class starts in it."""
+    sizes = objects + 1
+    starts = sizes.cumsum() - sizes
+    recalls = (np.arange(sizes.sum()) - starts.repeat(sizes)) / np.maximum(objects, 1).repeat(sizes)
+    nearest = np.rint(recalls * (len(RECALL_LEVELS) - 1)).astype(np.int64)
+    return nearest - (recalls < RECALL_LEVELS.take(nearest)), starts

@@ -27,11 +27,20 @@ class Pairs:
     turns: Indices  # [P] detections with the same turn are in different groups, so they never compete
 
 
-def stable_order(keys: Indices) -> Indices:
-    """A stable argsort of keys in [0, 2**31). NumPy sorts plain integers several times faster than it argsorts."""
-    packed = keys << 32 | np.arange(len(keys))
-    packed.sort()
-    return packed & 0xFFFFFFFF
+def stable_order(*keys: Indices | Bits) -> Indices:
+    """A stable argsort by keys that are not negative, the first key first. NumPy sorts 16-bit digits in linear time."""
+    digits = [
+        (key >> shift).astype(np.uint16)
+        for key in reversed(keys)
+        for shift in range(0, int(key.max(initial=1)).bit_length(), 16)
+    ]
+    return np.lexsort(digits)
+
+
+def falling(values: NDArray[np.float64]) -> Bits:
+    """Keys for `stable_order` that put the largest value first."""
+    bits = (values + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
+    return np.where(values < 0, bits, bits ^ np.uint64(2**63 - 1))
 
 
 def places_in_runs(keys: Indices) -> Indices:
@@ -64,9 +73,8 @@ def find_pairs(
 
     contenders, contender_of_pair = np.unique(detections, return_inverse=True)
     turns = places_in_runs(groups[contenders])[contender_of_pair]
-    order = np.argsort(ious, kind="stable")[::-1]  # of two equal overlaps, COCO takes the later object
-    order = order[stable_order(detections[order])]
-    order = order[stable_order(turns[order])]
+    later_first = len(object_boxes) - objects  # of two equal overlaps, COCO takes the later object
+    order = stable_order(turns, detections, falling(ious), later_first)
     return Pairs(detections[order], objects[order], ious[order], crowd[objects[order]], turns[order])
 
 

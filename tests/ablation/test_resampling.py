@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detlab.ablation.resampling import image_weights, resample
+from detlab.evaluation.coco_files import read_detections, read_ground_truth
+from detlab.evaluation.matching import match
+from detlab.evaluation.metrics import Curves
+from detlab.utils.errors import DetlabError
+from tests.evaluation.cases import judge, make_case, write_case
+
+
+def table_of(folder, content, results):
+    ground_truth, predictions = write_case(folder, content, results)
+    truth = read_ground_truth(ground_truth)
+    return match(truth, read_detections(predictions, truth))
+
+
+def repeated(content, results, weights):
+    """The case with each image really there as many times as its weight."""
+    copies = {
+        image["id"]: range(100 * image["id"], 100 * image["id"] + weight)
+        for image, weight in zip(content["images"], weights, strict=True)
+    }
+    annotations, results = (
+        [item | {"image_id": copy} for item in items for copy in copies[item["image_id"]]]
+        for items in (content["annotations"], results)
+    )
+    images = [{"id": copy} for ids in copies.values() for copy in ids]
+    annotations = [item | {"id": number} for number, item in enumerate(annotations, start=1)]
+    return content | {"images": images, "annotations": annotations}, results
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(0, 4), min_size=5, max_size=5))
+def test_weights_equal_pycocotools_on_repeated_images(tmp_path_factory, seed, weights):
+    case, weights = make_case(seed, detections=90, ties=False), [1, *weights]
+    ours = Curves(table_of(tmp_path_factory.mktemp("case"), *case)).average_precision(np.array(weights))
+    assert ours == pytest.approx(judge(*repeated(*case, weights))[0][0], abs=1e-9)
+
+
+def test_each_draw_is_the_ap_of_a_set_of_the_same_size(tmp_path):
+    case = make_case(1, ties=False)
+    table = table_of(tmp_path, *case)
+    draws = resample(table, draws=20)
+    assert len(draws) == 20
+    for drawn, weights in zip(draws, image_weights(table), strict=False):
+        assert weights.sum() == len(case[0]["images"])
+        assert drawn == pytest.approx(judge(*repeated(*case, weights))[0][0], abs=1e-9)
+
+
+def test_a_set_with_no_objects_is_drawn_again(tmp_path):
+    content, _ = make_case(0, objects=1)
+    content["annotations"][0]["iscrowd"] = 0
+    assert resample(table_of(tmp_path, content, []), draws=50).tolist() == [0] * 50
+
+
+def test_ground_truth_with_no_objects_is_refused(tmp_path):
+    with pytest.raises(DetlabError, match="no objects to find"):
+        resample(table_of(tmp_path, *make_case(0, objects=0)), draws=20)
