@@ -1,3 +1,38 @@
 """Train YOLO-style detectors, swap their activations, and measure what that changes."""
 
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+# Each name is imported when it is first used, so that `import detlab` does not import torch.
+_HOMES = {
+    "train": "detlab.api.training",
+    "val": "detlab.api.validation",
+    "load": "detlab.api.loading",
+    "build_model": "detlab.models.catalogue",
+    "register_activation": "detlab.models.activations",
+    "register_block": "detlab.models.blocks.registry",
+    "DetlabError": "detlab.utils.errors",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from detlab.api.loading import load as load
+    from detlab.api.training import train as train
+    from detlab.api.validation import val as val
+    from detlab.models.activations import register_activation as register_activation
+    from detlab.models.blocks.registry import register_block as register_block
+    from detlab.models.catalogue import build_model as build_model
+    from detlab.utils.errors import DetlabError as DetlabError
+
+
+def __getattr__(name: str) -> Any:
+    from importlib import import_module
+
+    if name not in _HOMES:
+        raise AttributeError(f"module 'detlab' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

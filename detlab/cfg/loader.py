@@ -13,9 +13,17 @@ Options = dict[str, Any]
 PATHS = ("data", "weights", "model", "recipe")
 
 
-def load_settings(options: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """`options` may have dotted keys, such as `augment.mosaic`."""
-    given = merge(read_options(config) if config else {}, options)
+def gather_options(
+    options: Mapping[str, Any], assignments: Mapping[str, Any] | Iterable[str] = (), config: Path | None = None
+) -> Options:
+    """All that the user gave. Keys may be dotted, as in `augment.mosaic`, and an option of None is not given."""
+    if not isinstance(assignments, Mapping):
+        assignments = parse_assignments([assignments] if isinstance(assignments, str) else assignments)
+    given = {key: value for key, value in options.items() if value is not None}
+    return merge(merge(read_options(config) if config else {}, given), assignments)
+
+
+def load_settings(given: Options) -> Settings:
     if "data" not in given:
         raise DetlabError("No data is named. Give --data a dataset folder or a dataset YAML.")
     return Settings.parse(merge(_read_recipe(str(given.get("recipe", "fast"))), given))

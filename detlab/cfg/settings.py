@@ -3,8 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic import model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from detlab.cfg.loss import Loss
 from detlab.cfg.schema import Schema
@@ -16,7 +24,9 @@ Momentum = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(ge=32, le=8192)]
 BatchSize = Annotated[int, Field(ge=1, le=4096)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | Path) else value)]
-Words = Annotated[tuple[Text, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
+Words = Annotated[
+    tuple[Text, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+]
 Precision = Annotated[
     Literal["auto", "bf16", "fp16", "off"],
     BeforeValidator(lambda value: {"true": "auto", "false": "off", "fp32": "off"}.get(str(value).lower(), value)),
@@ -80,17 +90,17 @@ class Settings(Schema):
     """The length of the whole command by the clock."""
     imgsz: ImageSize | Auto = "auto"
     """The long side of an image: that of `weights`, or else 640."""
-    batch: BatchSize = 16
-    """Images in a batch."""
+    batch: BatchSize | Auto = 16
+    """Images in a batch, over all ranks. `auto` picks a size that fits the device."""
     seed: NonNegativeInt = 0
     """Decides the initial weights and every batch."""
 
-    optimizer: Literal["muon", "adamw", "sgd", "musgd"] = "muon"
-    """`muon` trains what is not a hidden convolution with AdamW, at `adamw_ratio` of the rate."""
+    optimizer: Annotated[str, AfterValidator(str.lower)] = "muon"
+    """`muon`, `adamw`, `sgd` or `musgd`."""
     lr: PositiveFloat | Auto = "auto"
     """The peak learning rate. `auto` depends on the optimiser."""
     adamw_ratio: PositiveFloat = 0.2
-    """See `optimizer`."""
+    """`muon` trains what is not a hidden weight with AdamW, at this share of the rate."""
     momentum: Momentum = 0.9
     """Nesterov momentum, and AdamW's first beta."""
     weight_decay: NonNegativeFloat | Auto = "auto"

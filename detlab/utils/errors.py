@@ -12,6 +12,13 @@ class DivergedError(DetlabError):
     """Training kept producing non-finite numbers."""
 
 
+class StoppedError(DetlabError):
+    """A signal stopped the work, which was saved first. The arguments are the message and the signal's number."""
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 def suggest(word: object, choices: Iterable[str], *, most: int = 30) -> str:
     """The sentence that follows "unknown ...": the nearest choice if there is one, and the choices if they are few."""
     names = {name.lower(): name for name in choices}

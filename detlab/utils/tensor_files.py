@@ -19,8 +19,10 @@ KEY = "detlab"  # one key only: safetensors writes several in no fixed order, an
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """`header` holds `format`, `version` and any other plain values."""
-    plain = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    write_bytes(path, save(plain, {KEY: to_json({**header, "digest": _digest(plain)}, indent=-1).decode()}))
+    plain = {
+        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
+    }
+    write_bytes(path, save(plain, {KEY: to_json({**header, "digest": digest(plain)}, indent=-1).decode()}))
 
 
 def read_tensors(path: Path, kind: str, *, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -37,13 +39,13 @@ def read_tensors(path: Path, kind: str, *, version: int) -> tuple[dict[str, Tens
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, msgspec.DecodeError) as error:
         raise DetlabError(f"{path}: damaged, cut short, or not a safetensors file ({error}).") from error
-    if header.pop("digest", None) != _digest(tensors):
+    if header.pop("digest", None) != digest(tensors):
         raise DetlabError(f"{path}: damaged: its tensors are not those that were saved. Copy it again.")
     return tensors, header
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    hashed = hashlib.sha256()
     for name in sorted(tensors):
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+        hashed.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]

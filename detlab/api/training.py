@@ -1,0 +1,48 @@
+"""`detlab.train`."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from detlab.cfg.loader import gather_options, load_settings, merge, read_options
+from detlab.models.plugins import load_plugins
+from detlab.training.plan import make_plan
+from detlab.training.results import TrainResult
+from detlab.training.run_folder import CONFIG
+from detlab.training.trainer import fit
+from detlab.utils import ranks
+from detlab.utils.devices import choose_device
+from detlab.utils.errors import DetlabError
+from detlab.utils.folders import new_folder
+
+
+def train(
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    config: str | Path | None = None,
+    set: Mapping[str, Any] | Iterable[str] = (),
+    started: float | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Train a detector, and score its final weights.
+
+    `options` are any settings: `data`, `model`, `act`, `epochs`, `imgsz`, `augment={"mosaic": 0.5}`... `set` takes
+    dotted keys. A `time` budget counts from `started`, a `time.time()`, or else from this call.
+    """
+    started = started or time.time()
+    load_plugins()
+    given = gather_options(options, set, Path(config) if config else None)
+    if resume:
+        if out is None:
+            raise DetlabError("--resume continues the run in --out. Give that run's folder.")
+        if Path(out, CONFIG).is_file():
+            given = merge(read_options(Path(out, CONFIG)), given)
+        elif "data" not in given:
+            raise DetlabError(f"{out} holds no run to resume: it has no {CONFIG}.")
+    settings = load_settings(given)
+    with ranks.joined(choose_device(settings.device)):
+        plan = make_plan(settings)
+        folder = Path(out) if out else ranks.on_first(lambda: new_folder("train"))
+        return fit(plan, folder, resume=resume, started=started)

@@ -1,0 +1,39 @@
+"""The `detlab` command. Each subcommand is imported when it is used, so that `--help` is quick."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from detlab import __version__
+from detlab.utils.errors import DetlabError, StoppedError
+
+COMMANDS = {
+    "train": "Train a detector, and score it.",
+    "val": "Score weights on a dataset, or a COCO results file.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for a mistake of the user's, 128 + N after signal N."""
+    app = App(
+        "detlab",
+        "Train YOLO-style detectors, swap their activations, and measure what that changes.",
+        version=__version__,
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        suppress_keyboard_interrupt=False,
+        result_action="return_value",
+    )
+    for place, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(f"detlab.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+    try:
+        return app(arguments, exit_on_error=False, print_error=False) or 0
+    except (DetlabError, CycloptsError) as error:
+        stopped = isinstance(error, StoppedError)
+        print(error if stopped else f"Error: {error}", file=sys.stderr)
+        return 128 + error.args[1] if stopped else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT

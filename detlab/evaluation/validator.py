@@ -1,0 +1,98 @@
+"""A network's detections on one split of a dataset."""
+
+import functools
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from detlab.data.dataset import Dataset
+from detlab.data.images import fitted_size, read_image
+from detlab.data.pool import pool_bytes
+from detlab.evaluation.inference import Network, Picture, default_batch, detect
+from detlab.evaluation.postprocess import Found, Thresholds
+from detlab.evaluation.records import Detections, GroundTruth
+from detlab.utils import ranks
+from detlab.utils.boxes import xyxy_to_xywh
+from detlab.utils.console import log, progress_bar
+from detlab.utils.devices import cache_budget
+from detlab.utils.errors import DetlabError
+
+
+class Validator:
+    """With `keep`, decoded images stay in memory for the next call, if they fit."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        imgsz: int,
+        thresholds: Thresholds | None = None,
+        *,
+        workers: int = 2,
+        keep: bool = False,
+    ) -> None:
+        self.dataset, self.imgsz, self.workers = dataset, imgsz, max(workers, 1)
+        self.truth = GroundTruth.from_dataset(dataset)
+        thresholds = thresholds or Thresholds()
+        room = max(thresholds.max_detections, 2 * int(np.diff(dataset.offsets).max()))
+        self.thresholds = thresholds.model_copy(update={"max_detections": room})
+        keep = keep and pool_bytes(len(dataset), imgsz) <= cache_budget(torch.device("cpu")) // 2
+        self._picture = functools.cache(self._read) if keep else self._read
+
+    def detections(self, network: Network, batch: int | None = None) -> Detections:
+        """Several ranks share out the batches of one process, and each gets all the detections."""
+        labels = match_classes(network, self.dataset)
+        batches = self._batches(network, batch or default_batch(network.device, self.imgsz))[ranks.mine()]
+        found: dict[int, Found] = {}
+        with ThreadPoolExecutor(self.workers) as threads, progress_bar("Validating") as show:
+            coming = threads.map(self._picture, batches[0] if batches else [])
+            for done, (images, following) in enumerate(zip(batches, [*batches[1:], []], strict=False), start=1):
+                pictures, coming = list(coming), threads.map(self._picture, following)
+                found.update(zip(images, detect(network, pictures, self.thresholds, threads), strict=True))
+                show(done / len(batches))
+        found = {image: boxes for part in ranks.gather(found) for image, boxes in part.items()}
+
+        ordered = [found[image] for image in range(len(self.dataset))]
+        boxes, scores, classes = (np.concatenate(column) for column in zip(*ordered, strict=True))
+        owners = np.repeat(np.arange(len(ordered)), [len(each.scores) for each in ordered])
+        detections = Detections(owners, labels[classes], xyxy_to_xywh(boxes).round(3), scores.round(7))
+        return detections.select(detections.labels >= 0)
+
+    def _read(self, image: int) -> Picture:
+        width, height = self.dataset.sizes[image].tolist()
+        return Picture(read_image(self.dataset.path(image), self.imgsz), (width, height))
+
+    def _batches(self, network: Network, batch: int) -> list[list[int]]:
+        by_size = defaultdict(list)
+        for image, (width, height) in enumerate(self.dataset.sizes.tolist()):
+            by_size[network.padded_size(*fitted_size(width, height, self.imgsz))].append(image)
+        return [group[start : start + batch] for group in by_size.values() for start in range(0, len(group), batch)]
+
+
+def match_classes(network: Network, dataset: Dataset) -> NDArray[np.int64]:
+    """The data's class for each of the network's, or −1: by name where both have names, else by number."""
+    names, wanted = network.class_names, dataset.classes
+    if names == wanted or names is None or not dataset.named:
+        if network.classes < len(wanted) or (dataset.named and network.classes != len(wanted)):
+            raise DetlabError(
+                f"The model has {network.classes} classes and the data {len(wanted)}, with no names to match them by."
+            )
+        return np.where(np.arange(network.classes) < len(wanted), np.arange(network.classes), -1)
+
+    places = {_plain(name): label for label, name in enumerate(wanted)} | {n: i for i, n in enumerate(wanted)}
+    labels = np.array([places.get(name, places.get(_plain(name), -1)) for name in names])
+    unknown = [wanted[label] for label in np.setdiff1d(dataset.labels, labels)]
+    if (labels < 0).all():
+        raise DetlabError(
+            f"The model's classes ({', '.join(names[:8])}) share no name with the data's ({', '.join(wanted[:8])}). "
+            "Use the data that it was trained for, or rename the data's classes."
+        )
+    if unknown:
+        log.warning(f"The model has no class named {', '.join(unknown[:20])}. Such objects count as missed.")
+    return labels
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("_", " ").strip()

@@ -1,0 +1,91 @@
+"""Everything of a model that training changes, laid out in one buffer, so that an update is a few large operations."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from detlab.models.detector import Detector
+
+Kind = Literal["hidden", "output", "bias", "gain"]
+ALIGNMENT = 64  # elements: GPU kernels want each tensor to start on a round address
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Parameters that an optimiser treats alike. Both tensors are flat views."""
+
+    kind: Kind  # weights inside the network or at its outputs; biases; or those of normalisation and activations
+    in_class_branch: bool
+    weights: Tensor
+    gradients: Tensor
+    shapes: list[torch.Size]
+
+    def matrices(self, flat: Tensor) -> list[Tensor]:
+        """Views [count, outputs, rest] of a tensor like `weights`, with the matrices of one size stacked."""
+        stacks, start = [], 0
+        for (rows, size), same in groupby(self.shapes, lambda shape: (shape[0], shape.numel())):
+            count = len(list(same))
+            stacks.append(flat[start : start + count * _room(size)].view(count, -1)[:, :size].unflatten(1, (rows, -1)))
+            start += count * _room(size)
+        return stacks
+
+
+class FlatModel:
+    """Turns a model's trainable parameters and running statistics into views of `values`, channels last."""
+
+    def __init__(self, model: Detector) -> None:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        roles = _roles(model, trainable)
+        names = sorted(trainable, key=lambda name: (roles[name], trainable[name].shape[:1], trainable[name].numel()))
+        self.parameters = [trainable[name] for name in names]
+        self._tensors: dict[str, Tensor] = dict(zip(names, self.parameters, strict=True))
+        self._tensors |= {name: buffer for name, buffer in model.named_buffers() if ".running_" in name}
+
+        self.values = self.parameters[0].new_zeros(sum(_room(tensor.numel()) for tensor in self._tensors.values()))
+        for name, view in self.views(self.values).items():
+            self._tensors[name].data = view.copy_(self._tensors[name].detach())
+        size = sum(_room(parameter.numel()) for parameter in self.parameters)
+        self.weights, self.statistics = self.values[:size], self.values[size:]
+        self.gradients = torch.zeros_like(self.weights)
+        self.parameter_gradients = list(self.views(self.gradients).values())
+
+        self.groups: list[Group] = []
+        start = 0
+        for role, members in groupby(names, roles.__getitem__):
+            shapes = [trainable[name].shape for name in members]
+            part = slice(start, start := start + sum(_room(shape.numel()) for shape in shapes))
+            self.groups.append(Group(*role, self.weights[part], self.gradients[part], shapes))
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """The parts of a tensor like `values` or `weights`, by name."""
+        views, start = {}, 0
+        for name, tensor in self._tensors.items():
+            if start < len(flat):
+                views[name] = flat[start:].as_strided(tensor.shape, tensor.stride())
+            start += _room(tensor.numel())
+        return views
+
+
+def _roles(model: Detector, parameters: dict[str, nn.Parameter]) -> dict[str, tuple[Kind, bool]]:
+    def within(modules: list[nn.Module]) -> set[int]:
+        return {id(parameter) for module in modules for parameter in module.parameters()}
+
+    in_sites, outputs = within(list(model.sites().values())), within(model.head.outputs())
+    class_branches = within(model.head.class_branches())
+
+    def kind(name: str, parameter: nn.Parameter) -> Kind:
+        if id(parameter) not in in_sites and name.endswith(".bias"):
+            return "bias"
+        if id(parameter) not in in_sites and name.endswith(".weight") and parameter.dim() > 1:
+            return "output" if id(parameter) in outputs else "hidden"
+        return "gain"
+
+    return {name: (kind(name, parameter), id(parameter) in class_branches) for name, parameter in parameters.items()}
+
+
+def _room(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,97 @@
+"""The folder of a run: who may write there, what it says of the run, and the state that resumes it."""
+
+import dataclasses
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from detlab import __version__
+from detlab.cfg.loader import differences, read_options
+from detlab.cfg.settings import INCIDENTAL
+from detlab.cfg.yaml_files import write_yaml
+from detlab.training.length import Position
+from detlab.training.plan import Plan
+from detlab.training.results import BEST, LAST, RESULT
+from detlab.utils import ranks
+from detlab.utils.devices import describe
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes, write_json
+from detlab.utils.folders import locked
+from detlab.utils.tensor_files import read_tensors, write_tensors
+
+CONFIG, ENVIRONMENT, STATE = "config.yaml", "environment.json", "resume.safetensors"
+WRITTEN = CONFIG, ENVIRONMENT, STATE, RESULT, LAST, BEST, "metrics.csv", "predictions.json", "ground_truth.json"
+MAY_CHANGE = (*INCIDENTAL, "val_every", "data", "model")  # the last two may move, but not their content
+
+
+@contextmanager
+def opened(folder: Path, plan: Plan, *, resume: bool) -> Iterator[None]:
+    """Hold `folder` for this run alone. It must be free, or with `resume` hold this same run."""
+    with locked(folder):
+        ranks.on_first(lambda: _claim(folder, plan, resume))
+        yield
+
+
+def _claim(folder: Path, plan: Plan, resume: bool) -> None:
+    if resume and (folder / CONFIG).is_file():
+        refuse_changes(folder, plan)
+        return
+    present = [name for name in WRITTEN if (folder / name).exists() and not (resume and name == ENVIRONMENT)]
+    if present:
+        advice = "Add --resume to continue that run, or give" if CONFIG in present else "Give"
+        raise DetlabError(f"{folder} already holds {present[0]}, and is never overwritten. {advice} another --out.")
+    if plan.data.made_split:
+        write_json(folder / "split.json", plan.data.made_split)
+    write_json(folder / ENVIRONMENT, _environment(plan))
+    write_yaml(folder / CONFIG, plan.settings.model_dump(mode="json"))
+
+
+def refuse_changes(folder: Path, plan: Plan) -> None:
+    """Raise unless the run in `folder` has the settings, the data and the network of `plan`."""
+    stored = type(plan.settings).parse(read_options(folder / CONFIG), str(folder / CONFIG))
+    changes = differences(stored.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
+    faults = [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
+    if not faults:
+        try:
+            identity = msgspec.json.decode(read_bytes(folder / ENVIRONMENT, limit=2**24))["identity"]
+        except (msgspec.DecodeError, KeyError, TypeError) as error:
+            raise DetlabError(f"{folder / ENVIRONMENT}: damaged, so the run cannot be recognised.") from error
+        changed = differences(identity, plan.identity)
+        changed.pop("initial weights", None)  # they may round differently elsewhere, and the state replaces them
+        faults = [f"the {part} changed" for part in changed]
+    if faults:
+        raise DetlabError(f"{folder} holds another run: {'; '.join(faults)}. Undo that, or give another --out.")
+
+
+def save_state(folder: Path, tensors: dict[str, Tensor], position: Position) -> None:
+    write_tensors(folder / STATE, tensors, {"format": "resume state", "version": 1, **dataclasses.asdict(position)})
+
+
+def load_state(folder: Path) -> tuple[dict[str, Tensor], Position] | None:
+    if not (folder / STATE).exists():
+        return None
+    tensors, header = read_tensors(folder / STATE, "resume state", version=1)
+    return tensors, msgspec.convert(header, Position)
+
+
+def _environment(plan: Plan) -> dict[str, Any]:
+    libraries = "torch", "numpy", "albumentations", "pycocotools"
+    return {
+        "detlab": __version__,
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in libraries},
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "device": describe(plan.device),
+        "ranks": ranks.count(),
+        "command": sys.argv,
+        "identity": plan.identity,
+    }

@@ -1,0 +1,82 @@
+"""Choosing a device and a precision, and what is known of their memory."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from detlab.utils.errors import DetlabError
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "off": torch.float32}
+MOST_HOST_CACHE = 16 * 2**30  # a container may be allowed far less than the machine reports
+
+
+def choose_device(name: str | int = "auto") -> torch.device:
+    """`auto`, `cpu`, `cuda`, `cuda:1` or `1`. Of a list such as `0,1`, each rank under torchrun takes its own."""
+    text, local_rank = str(name).lower().replace(" ", ""), int(os.environ.get("LOCAL_RANK", 0))
+    names = text.split(",")
+    text = names[local_rank % len(names)]
+    if text == "cpu" or (text == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    parts = re.fullmatch(r"auto|cuda|gpu|(?:cuda:)?(\d+)", text)
+    if not parts:
+        raise DetlabError(f"There is no device '{name}'. Give auto, cpu, cuda, or a GPU's number.")
+    index, count = int(parts[1] or local_rank), torch.cuda.device_count()
+    if index >= count:
+        found = f"GPUs 0 to {count - 1}" if count else "no GPU"
+        raise DetlabError(f"--device {name}: PyTorch {torch.__version__} finds {found} here. Use another, or cpu.")
+    return torch.device("cuda", index)
+
+
+def choose_precision(amp: str, device: torch.device) -> str:
+    if amp != "auto":
+        return amp
+    if device.type != "cuda":
+        return "off"
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def cache_budget(device: torch.device) -> int:
+    """The bytes that decoded images may take on a device."""
+    budget = free_memory(device) // 4
+    return budget if device.type == "cuda" else min(budget, MOST_HOST_CACHE)
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """A tensor on `device`, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def working_on(device: torch.device, threads: int) -> Iterator[None]:
+    """Set torch's current device, its thread count and cuDNN's choice of kernels by timing, for a while."""
+    before = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True
+    try:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            yield
+    finally:
+        torch.set_num_threads(before[0])
+        torch.backends.cudnn.benchmark = before[1]

@@ -1,0 +1,73 @@
+"""The processes of one run under torchrun. Each function also works in a process that is alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from detlab.utils.errors import DetlabError
+
+Value = TypeVar("Value")
+
+
+def launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the other ranks, if torchrun started any."""
+    if not launched() or dist.is_initialized():
+        yield
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def mine() -> slice:
+    """This rank's part of any sequence."""
+    return slice(index(), None, count())
+
+
+def mean(tensor: Tensor) -> Tensor:
+    """Replace a tensor by its mean over the ranks, and return it."""
+    if count() > 1:
+        dist.all_reduce(tensor.div_(count()))
+    return tensor
+
+
+def gather(value: Value) -> list[Value]:
+    """Each rank's value, on every rank."""
+    values: list[Any] = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(action: Callable[[], Value]) -> Value:
+    """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
+    outcome: Any = None
+    if index() == 0:
+        try:
+            outcome = action()
+        except DetlabError as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, DetlabError):
+        raise outcome
+    return outcome
