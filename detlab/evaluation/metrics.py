@@ -27,8 +27,8 @@ class _Tally:
         if weights is None:
             return self.stops - self.starts.repeat(self.peaks)
         totals = np.zeros(len(self.images) + 1, weights.dtype)
-        np.cumsum(weights.take(self.images, mode="wrap"), out=totals[1:], dtype=weights.dtype)
-        return totals.take(self.stops, mode="wrap") - totals[self.starts].repeat(self.peaks)
+        np.cumsum(weights.take(self.images), out=totals[1:], dtype=weights.dtype)
+        return totals.take(self.stops) - totals[self.starts].repeat(self.peaks)
 
 
 class Curves:
@@ -57,7 +57,8 @@ class Curves:
         fitting_stops = np.searchsorted(fitting, rows, side="right")[hits]
         spared_stops = np.searchsorted(spared_places, hit_places, side="right")
 
-        ends_run = np.diff(fitting_stops - spared_stops, append=-1) != 0
+        ends_run = np.ones(len(hits), bool)
+        ends_run[:-1] = np.diff(fitting_stops - spared_stops) != 0
         ends_run[hit_starts[hit_starts > 0] - 1] = True
         at = np.flatnonzero(ends_run)
         peaks = np.diff(np.searchsorted(at, hit_starts), append=len(at))

@@ -60,6 +60,13 @@ def test_a_recall_on_a_level_rounds_as_in_pycocotools(tmp_path, found):
     assert_exact(write_case(tmp_path, content, results[:found]))
 
 
+@pytest.mark.parametrize("misses", range(12))
+def test_one_hit_after_some_misses(tmp_path, misses):
+    content, [hit] = one_image([[0, 0, 10, 10]])
+    results = [hit | {"bbox": [50, 50, 10, 10], "score": 1}] * misses + [hit]
+    assert score_files(*write_case(tmp_path, content, results)).metrics["AP"] == pytest.approx(1 / (misses + 1))
+
+
 def test_text_ids_break_ties_as_in_pycocotools(tmp_path):
     content, results = make_case(1, images=12)
     for image in content["images"]:
