@@ -19,3 +19,29 @@ def real_data():
     if not folder:
         pytest.skip("DETLAB_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The YAML of a generated dataset: 24 training and 8 validation images of 64 pixels. Copy it to change it."""
+    from detlab.data.demo import write_shapes
+
+    return write_shapes(tmp_path_factory.mktemp("shapes"), train=24, val=8, size=64)
+
+
+@pytest.fixture(scope="session")
+def tiny(shapes, tmp_path_factory):
+    """Options of `detlab.train` for a run of six steps that takes a fraction of a second."""
+    model = tmp_path_factory.mktemp("model") / "tiny.yaml"
+    model.write_text(
+        "backbone:\n"
+        "  - {block: Conv, out: 16, kernel: 3, stride: 2}\n"
+        "  - {block: Conv, out: 16, kernel: 3, stride: 2}\n"
+        "  - {block: Conv, out: 32, kernel: 3, stride: 2}\n"
+        "  - {block: C2f, out: 32, name: fine}\n"
+        "neck:\n"
+        "  - {block: Conv, out: 32, kernel: 3, stride: 2, name: coarse}\n"
+        "head: {block: Detect, from: [fine, coarse], bins: 4}\n"
+    )
+    options = {"data": shapes, "model": str(model), "imgsz": 64, "batch": 8, "epochs": 2}
+    return options | {"device": "cpu", "threads": 1, "plots": False}
