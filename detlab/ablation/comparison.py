@@ -59,6 +59,13 @@ class Comparison:
     images: int
     draws: int
 
+    def scope(self) -> str:
+        """What the intervals and verdicts mean, in sentences."""
+        covered = f"the choice of the {self.images:,} validation images"
+        covered += ", but not training's randomness" if self.over == "images" else " and of the seeds"
+        corrected = f" They are widened to hold together for {self.comparisons} comparisons." * (self.comparisons > 1)
+        return f"Intervals cover {covered}.{corrected} Equivalent means within {100 * self.margin:g} AP points."
+
 
 @dataclass(frozen=True, eq=False)
 class _Resampled:
@@ -211,12 +218,18 @@ def _judged(arm: Arm, margin: float, comparisons: int) -> Arm:
     if (difference := arm.difference) is None:
         return arm
     verdict = difference.verdict(margin, comparisons)
-    plans = difference.plans(margin, comparisons) if verdict == "undecided" else ()
+    low, high = difference.interval(comparisons)
+    plans, notes = arm.plans, [arm.note]
+    if verdict == "undecided":
+        plans = difference.plans(margin, comparisons)
+        notes.append(advice(difference, plans))
+    elif verdict != "equivalent" and max(-low, high) <= margin:
+        notes.append("The difference is real, but smaller than the margin.")
     return replace(
         arm,
-        interval=difference.interval(comparisons),
+        interval=(low, high),
         uncorrected_interval=difference.interval(),
         verdict=verdict,
         plans=plans,
-        note=f"{arm.note} {advice(difference, plans) if verdict == 'undecided' else ''}".strip(),
+        note=" ".join(notes).strip(),
     )

@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.ablation.weighted import weighted_average_precision
 from detlab.evaluation.matching import MatchTable
 from detlab.evaluation.metrics import Curves
 from detlab.utils.errors import DetlabError
@@ -15,7 +16,7 @@ from detlab.utils.seeding import generator
 def resample(table: MatchTable, *, draws: int) -> NDArray[np.float64]:
     """[draws] the AP on each drawn set. The sets depend on the ground truth alone, so all runs meet the same ones."""
     curves, sets = Curves(table), islice(image_weights(table), draws)
-    return np.array([curves.average_precision(weights) for weights in sets], np.float64)
+    return np.array([weighted_average_precision(curves, weights) for weights in sets])
 
 
 def image_weights(table: MatchTable) -> Iterator[NDArray[np.int64]]:

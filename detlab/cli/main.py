@@ -12,6 +12,7 @@ from detlab.utils.errors import DetlabError, StoppedError
 COMMANDS = {
     "train": "Train a detector, and score it.",
     "val": "Score weights on a dataset, or a COCO results file.",
+    "compare": "Compare finished runs, or COCO results files, with the first.",
 }
 
 

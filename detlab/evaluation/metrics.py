@@ -1,6 +1,6 @@
-"""Precision and recall as sums over the match table, with each image counted once or any number of times."""
+"""Precision and recall as sums over the match table."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +10,17 @@ from detlab.evaluation.pairing import Indices
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
 
-Counts = NDArray[np.int32]
 
+class Tally(NamedTuple):
+    """Counts K detections of one kind, from the start of each of G curves to each of its peaks, P in all."""
 
-@dataclass(frozen=True, eq=False)
-class _Tally:
-    """Counts one kind of detection, from the start of a curve to each of its peaks. There are G curves and P peaks."""
-
-    images: Indices  # [K] of the detections of this kind, in the curves' order
+    images: Indices  # [K] in the curves' order
     starts: Indices  # [G] index into K
     stops: Indices  # [P] index into K
-    peaks: Indices  # [G] how many each curve has
-
-    def count(self, weights: Counts | None) -> Counts | Indices:
-        """[P] with a detection of image i counted `weights[i]` times, or else once."""
-        if weights is None:
-            return self.stops - self.starts.repeat(self.peaks)
-        totals = np.zeros(len(self.images) + 1, weights.dtype)
-        np.cumsum(weights.take(self.images), out=totals[1:], dtype=weights.dtype)
-        return totals.take(self.stops) - totals[self.starts].repeat(self.peaks)
 
 
 class Curves:
-    """The precision-recall curves for one size range and cap. Prepare them once, then weigh the images at will.
+    """The precision-recall curves for one size range and cap.
 
     There is a curve for each of T IoU thresholds and C classes. Its precision peaks at the end of each run of hits,
     and the other detections need no visit.
@@ -42,8 +30,8 @@ class Curves:
         column, truth, rows = list(SIZES).index(size), table.truth, table.rows
         thresholds, classes = np.arange(len(IOU_THRESHOLDS)), np.arange(len(truth.classes))
         required = table.required[:, column]
-        self._shape = len(thresholds), len(classes), len(RECALL_LEVELS)
-        self._object_images, self._object_labels = truth.images[required], truth.labels[required]
+        self.class_count = len(classes)
+        self.object_images, self.object_labels = truth.images[required], truth.labels[required]
 
         # The false positives are the detections that fit the size range, less those that a match spares.
         fits = table.fits[:, column] & (table.ranks < cap)
@@ -61,34 +49,27 @@ class Curves:
         ends_run[:-1] = np.diff(fitting_stops - spared_stops) != 0
         ends_run[hit_starts[hit_starts > 0] - 1] = True
         at = np.flatnonzero(ends_run)
-        peaks = np.diff(np.searchsorted(at, hit_starts), append=len(at))
-        self._hits = _Tally(images[hits], hit_starts, at + 1, peaks)
-        self._fitting = _Tally(table.images[fitting], fitting_starts, fitting_stops[at], peaks)
-        self._spared = _Tally(images[spared], spared_starts, spared_stops[at], peaks)
-        self._curve_cells = np.arange(len(peaks)).repeat(peaks) * len(RECALL_LEVELS)
+        self.bounds = np.append(np.searchsorted(at, hit_starts), len(at))  # [G + 1] index into P
+        self.hits = Tally(images[hits], hit_starts, at + 1)
+        self.fitting = Tally(table.images[fitting], fitting_starts, fitting_stops[at])
+        self.spared = Tally(images[spared], spared_starts, spared_stops[at])
 
-    def precision(self, weights: Indices | None = None) -> NDArray[np.float64]:
-        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects.
-
-        `weights` [N] says how many times each image counts; the copies of a detection rank next to each other.
-        """
-        copies = None if weights is None else weights.astype(np.int32)
-        object_copies = None if copies is None else copies[self._object_images]
-        objects = np.bincount(self._object_labels, object_copies, self._shape[1]).astype(np.int64)
-        true = self._hits.count(copies)
-        counted = true + self._fitting.count(copies) - self._spared.count(copies)
-
-        levels, class_starts = _recall_levels(objects)
-        reached = levels.take(np.tile(class_starts, len(IOU_THRESHOLDS)).repeat(self._hits.peaks) + true)
-        best = np.zeros(self._shape)
-        np.maximum.at(best.ravel(), self._curve_cells + reached, true / np.maximum(counted, 1))
-        np.maximum.accumulate(best[..., ::-1], axis=-1, out=best[..., ::-1])
+    def precision(self) -> NDArray[np.float64]:
+        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects."""
+        objects = np.bincount(self.object_labels, minlength=self.class_count)
+        curves = np.arange(len(self.bounds) - 1).repeat(np.diff(self.bounds))
+        true, fitting, spared = (tally.stops - tally.starts[curves] for tally in (self.hits, self.fitting, self.spared))
+        cells = curves * len(RECALL_LEVELS) + last_level(true / objects[curves % self.class_count])
+        best = np.zeros((len(IOU_THRESHOLDS), self.class_count, len(RECALL_LEVELS)))
+        np.maximum.at(best.ravel(), cells, true / (true + fitting - spared))
         best[:, objects == 0] = np.nan
-        return best
+        return np.maximum.accumulate(best[..., ::-1], axis=-1)[..., ::-1]
 
-    def average_precision(self, weights: Indices | None = None) -> float | None:
-        """COCO's AP, with image i counted `weights[i]` times: one bootstrap draw. None if no object is left."""
-        return defined_mean(self.precision(weights).mean(axis=(0, 2)))
+
+def last_level(recalls: Any) -> Any:
+    """The index of the last of RECALL_LEVELS that a recall reaches, for one recall or an array of them."""
+    nearest = np.int64(recalls * (len(RECALL_LEVELS) - 1) + 0.5)
+    return nearest - (recalls < RECALL_LEVELS[nearest])
 
 
 def recall(table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> NDArray[np.float64]:
@@ -123,12 +104,3 @@ def _set_bits(masks: NDArray[np.uint16]) -> tuple[Indices, Indices]:
     """For each bit t that is set in `masks[k]`, of K: its place t * K + k, ascending, and its k."""
     found = [np.flatnonzero(masks & (1 << threshold) != 0) for threshold in range(len(IOU_THRESHOLDS))]
     return np.concatenate([threshold * len(masks) + at for threshold, at in enumerate(found)]), np.concatenate(found)
-
-
-def _recall_levels(objects: Indices) -> tuple[Indices, Indices]:
-    """A table from 0, 1, 2... objects found to the last of RECALL_LEVELS reached, and where each class starts in it."""
-    sizes = objects + 1
-    starts = sizes.cumsum() - sizes
-    recalls = (np.arange(sizes.sum()) - starts.repeat(sizes)) / np.maximum(objects, 1).repeat(sizes)
-    nearest = np.rint(recalls * (len(RECALL_LEVELS) - 1)).astype(np.int64)
-    return nearest - (recalls < RECALL_LEVELS.take(nearest)), starts

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from detlab.ablation.resampling import image_weights, resample
+from detlab.ablation.weighted import weighted_average_precision
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
 from detlab.evaluation.metrics import Curves
@@ -35,8 +36,9 @@ def repeated(content, results, weights):
 @given(st.integers(0, 2**32), st.lists(st.integers(0, 4), min_size=5, max_size=5))
 def test_weights_equal_pycocotools_on_repeated_images(tmp_path_factory, seed, weights):
     case, weights = make_case(seed, detections=90, ties=False), [1, *weights]
-    ours = Curves(table_of(tmp_path_factory.mktemp("case"), *case)).average_precision(np.array(weights))
-    assert ours == pytest.approx(judge(*repeated(*case, weights))[0][0], abs=1e-9)
+    ours = weighted_average_precision(Curves(table_of(tmp_path_factory.mktemp("case"), *case)), np.array(weights))
+    expected = judge(*repeated(*case, weights))[0][0]
+    assert ours == pytest.approx(np.nan if expected is None else expected, abs=1e-9, nan_ok=True)
 
 
 def test_each_draw_is_the_ap_of_a_set_of_the_same_size(tmp_path):
