@@ -135,7 +135,7 @@ class Settings(Schema):
     device: Text = "auto"
     """`cpu`, `cuda`, or a GPU's number. `auto` takes a GPU where there is one."""
     amp: Precision = "auto"
-    """`bf16`, `fp16` or `off`. `auto` is bf16 on a GPU that has it, fp16 on others, and off on a CPU."""
+    """`bf16`, `fp16` or `off`. `auto` is bf16 where the hardware has it, else fp16 on a GPU and off on a CPU."""
     capture: bool = True
     """Run the step as a CUDA graph on a GPU."""
     threads: PositiveInt | Auto = "auto"

@@ -37,7 +37,7 @@ class TrainOptions:
     device: str | None = None
     """cpu, cuda, a GPU's number, or several as in 0,1 (a GPU if there is one)."""
     amp: str | None = None
-    """bf16, fp16 or off (bf16 on a GPU that has it, fp16 on others, off on a CPU)."""
+    """bf16, fp16 or off (bf16 where the hardware has it, else fp16 on a GPU and off on a CPU)."""
     workers: int | None = None
     """Threads that decode images. It never changes a result."""
     skip_bad: bool = False

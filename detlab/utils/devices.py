@@ -1,5 +1,6 @@
 """Choosing a device and a precision, and what is known of their memory."""
 
+import ctypes
 import os
 import platform
 import re
@@ -36,10 +37,11 @@ def choose_device(name: str | int = "auto") -> torch.device:
 
 
 def choose_precision(amp: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware computes in it. A CPU that only emulates it is many times slower."""
     if amp != "auto":
         return amp
     if device.type != "cuda":
-        return "off"
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "off"
     return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
 
 
@@ -75,8 +77,24 @@ def working_on(device: torch.device, threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     try:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
             yield
     finally:
         torch.set_num_threads(before[0])
         torch.backends.cudnn.benchmark = before[1]
+
+
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """glibc hands each large tensor back to the system, and every step then pays to fault its pages in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 2**25)  # the most that it allows
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 2**26)  # what glibc itself pairs with that threshold
+        libc.malloc_trim(0)
