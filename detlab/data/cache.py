@@ -1,0 +1,100 @@
+"""Results that depend only on some files' content, kept outside the dataset until one of those files changes."""
+
+import functools
+import hashlib
+import io
+import os
+import time
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+from platformdirs import user_cache_path
+
+from detlab.data.problems import Finding
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import write_bytes
+
+FEWEST_FILES, FEWEST_BYTES = 1000, 2**24  # with less of both, reading is as quick as the cache
+SETTLING_SECONDS = 2  # the coarsest file clock in use. A file this new could change again and keep its time.
+UNUSED_DAYS = 30
+
+
+class Reading(Protocol):
+    """A dataclass of arrays and plain values."""
+
+    @property
+    def faults(self) -> list[Finding]: ...
+
+
+Result = TypeVar("Result", bound=Reading)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DETLAB_CACHE") or user_cache_path("detlab")) / "data"
+
+
+def cached(kind: type[Result], name: str, paths: Sequence[str], compute: Callable[[], Result]) -> Result:
+    """The result of `compute`, which reads nothing but `paths`. `name` tells computations apart.
+
+    A result with faults is not kept, since a read can fail once and then work. A cache that is damaged or cannot
+    be written only costs time.
+    """
+    states = _states(paths)
+    if len(paths) < FEWEST_FILES and states[:, 0].sum() < FEWEST_BYTES:
+        return compute()
+    settled = states[:, 1:3].max() < time.time_ns() - SETTLING_SECONDS * 10**9
+    entry = cache_folder() / f"{_digest(os.fsencode(chr(0).join([name, *paths]))).hex()}.msgpack"
+    stamp = _digest(_code_version() + states.tobytes())
+
+    with suppress(OSError, msgspec.DecodeError):
+        kept_stamp, checksum, content = msgspec.msgpack.decode(entry.read_bytes(), type=tuple[bytes, int, memoryview])
+        if kept_stamp == stamp and checksum == zlib.crc32(content):
+            with suppress(OSError):
+                entry.touch()
+            return msgspec.msgpack.decode(content, type=kind, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))
+
+    result = compute()
+    if settled and not result.faults:
+        packed = msgspec.msgpack.encode(result, enc_hook=_save_array)
+        with suppress(DetlabError, OSError):
+            write_bytes(entry, msgspec.msgpack.encode((stamp, zlib.crc32(packed), packed)))
+            _remove_unused()
+    return result
+
+
+def _states(paths: Sequence[str]) -> np.ndarray:
+    """[N, 4] size, time of writing, time of any change (which no program can set back) and inode."""
+    states = array("q")
+    for path in paths:
+        try:
+            state = os.stat(path)  # noqa: PTH116
+            states.extend((state.st_size, state.st_mtime_ns % 2**63, state.st_ctime_ns, state.st_ino % 2**63))
+        except (OSError, ValueError):
+            states.extend((0, 0, 0, 0))
+    return np.asarray(states).reshape(-1, 4)
+
+
+@functools.cache
+def _code_version() -> bytes:
+    return _digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def _save_array(value: Any) -> memoryview:
+    np.save(saved := io.BytesIO(), value, allow_pickle=False)
+    return saved.getbuffer()
+
+
+def _remove_unused() -> None:
+    for entry in cache_folder().glob("*.msgpack"):
+        if entry.stat().st_mtime < time.time() - UNUSED_DAYS * 86400:
+            entry.unlink()

@@ -1,0 +1,76 @@
+"""What the two ends of each image file tell, without decoding it: its size, its rotation, and whether it is whole."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detlab.data.cache import cached
+from detlab.data.images import JPEG_FORMATS, MAX_BYTES, TURNS, BadImageError, open_image, orientation
+from detlab.data.problems import Finding, Problem
+from detlab.utils.console import progress_bar
+
+TAIL_BYTES = 1024
+JPEG_END, PNG_END = b"\xff\xd9", b"IEND\xaeB`\x82"
+
+
+@dataclass(frozen=True, eq=False)
+class Headers:
+    """Of N images. Those with a fault have zeros."""
+
+    sizes: NDArray[np.int64]  # [N, 2] width and height when upright
+    orientations: NDArray[np.int64]  # [N] key of `TURNS`
+    marks: NDArray[np.int64]  # [N] equal for equal files, and seldom for others
+    faults: list[Finding]
+
+
+def read_headers(paths: Sequence[str]) -> Headers:
+    return cached(Headers, "headers", paths, lambda: _read_all(paths))
+
+
+def _read_all(paths: Sequence[str]) -> Headers:
+    table, faults = np.zeros((len(paths), 4), np.int64), []
+    with progress_bar("Checking images") as advance:
+        for image, path in enumerate(paths):
+            try:
+                table[image] = _read_one(path)
+            except BadImageError as error:
+                faults.append(
+                    Finding(image, Problem("bad_images", path.encode(errors="replace").decode(), None, str(error)))
+                )
+            if not image % 500:
+                advance(image / len(paths))
+    return Headers(table[:, :2].copy(), table[:, 2], table[:, 3], faults)
+
+
+def _read_one(path: str) -> tuple[int, int, int, int]:
+    try:
+        with open(path.encode(), "rb") as file:  # noqa: PTH123
+            return _examine(file)
+    except FileNotFoundError:
+        raise BadImageError("no such image. Add it, or remove it from the list that names it.") from None
+    except OSError as error:
+        raise BadImageError(f"cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise BadImageError("the file's name is not UTF-8 text. Rename it.") from error
+
+
+def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
+    length = file.seek(0, io.SEEK_END)
+    if length > MAX_BYTES:
+        raise BadImageError(f"the file is over the limit of {MAX_BYTES // 2**20:,} MiB. Tile the image.")
+    file.seek(max(length - TAIL_BYTES, 0))
+    tail = file.read()
+    with open_image(file) as image:
+        (width, height), turn = image.size, orientation(image)
+        if image.format in JPEG_FORMATS:
+            if not tail.endswith(JPEG_END) and JPEG_END not in file.read():  # from the pixels on, past any thumbnail
+                raise OSError("the end of the JPEG is missing")
+        elif not tail.endswith(PNG_END):
+            image.load()
+    mark = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, tail), digest_size=7).digest())
+    return (height, width, turn, mark) if TURNS[turn][0] else (width, height, turn, mark)

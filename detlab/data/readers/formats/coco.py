@@ -1,0 +1,250 @@
+"""COCO JSON: one file for each split, with lists of images, categories and annotations."""
+
+import functools
+import math
+import re
+from codecs import BOM_UTF8
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from detlab.data.cache import cached
+from detlab.data.dataset import Dataset
+from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
+from detlab.data.readers.base import UNSPLIT, Annotations, Collector, Format, Id, Objects, Part
+from detlab.data.readers.named_images import locate_images
+from detlab.data.readers.tree import base_name, fold, split_of, stem
+from detlab.utils.boxes import xyxy_to_xywh
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
+
+MAX_BYTES = 2**31
+USUAL_NAME = re.compile(r"instances.*|.*\.coco|_?annotations?|result|train|val|valid|test")
+OTHER_TASKS = "captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"
+EXPECTED = (
+    "COCO JSON is an object with the lists `images` (id, file_name), `categories` (id, name) and `annotations` "
+    "(image_id, category_id, and bbox as left, top, width, height)."
+)
+
+WrittenId = int | float | str
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: WrittenId
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: WrittenId
+    name: WrittenId | None = None
+    supercategory: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: WrittenId | None = None
+    category_id: WrittenId | None = None
+    bbox: tuple[float | None, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+
+
+class _Instances(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[msgspec.Raw]  # decoded one by one, which saves memory and finds every bad one
+    categories: list[_Category] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _Content:
+    names: list[str]  # of the images, as written
+    image_ids: list[Id]
+    categories: list[tuple[Id, str]]
+    named: bool
+    objects: Objects
+
+    @property
+    def faults(self) -> list[Finding]:
+        return self.objects.faults
+
+
+class Coco(Format):
+    name = "COCO JSON"
+    layout = "a .json file for each split, with `images`, `annotations` and `categories`"
+    suffix = ".json"
+    rank = 3
+
+    def find(self) -> dict[str, Part]:
+        return {split: Part(split, files[0]) for split, files in self._files.items()}
+
+    def coverage(self) -> float:
+        return float(any(part.file or split in self._files for split, part in self.parts.items()))
+
+    def read(self, part: Part) -> Annotations:
+        files = [part.file] if part.file else self._files.get(part.split, [])
+        if len(files) != 1:
+            found = " and ".join(files) or "none"
+            raise DetlabError(
+                f"{part.origin}: {part.split} needs one COCO file, found {found}. Name it in a dataset YAML."
+            )
+        file = files[0]
+        content = cached(_Content, self.name, files, lambda: _parse(file))
+        images, findings = locate_images(self.site, part, file, content.names)
+        index = {_key(key): position for position, (key, _) in enumerate(content.categories)}
+        meanings: list[int | str] = [
+            index.get(key, f"category_id {key} is not in `categories`. Add it; or ids may count from 0 and from 1.")
+            for key in content.objects.written
+        ]
+        return Annotations(
+            images,
+            content.image_ids,
+            files * len(images),
+            content.objects,
+            dict(content.categories),
+            meanings,
+            named=content.named,
+            item="annotations[{}]",
+            findings=findings,
+        )
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[str]]:
+        """The annotation files below the root, by split."""
+        found: dict[str | None, list[str]] = defaultdict(list)
+        for folder in self.tree.walk(self.site.root):
+            for file in filter(_is_instances, self.tree.files(folder, self.suffix)):
+                found[split_of(stem(self.site.relative(file)))].append(file)
+        if UNSPLIT in found:
+            self.notes += [f"{file}: its name tells no split, so it is left out." for file in found.pop(None, [])]
+        return {split or UNSPLIT: _without_copies(files) for split, files in found.items()}
+
+
+def as_coco(dataset: Dataset) -> dict[str, Any]:
+    """The content of an annotation file, in pixels of the upright images and with the data's own ids."""
+    images = zip(dataset.image_ids, dataset.files, dataset.sizes.tolist(), strict=True)
+    columns = dataset.box_images, dataset.labels, xyxy_to_xywh(dataset.boxes).round(6), dataset.areas, dataset.crowd
+    objects = zip(*(column.tolist() for column in columns), strict=True)
+    return {
+        "info": {"description": "The data as detlab understood it"},
+        "categories": [
+            {"id": key, "name": name} for key, name in zip(dataset.category_ids, dataset.classes, strict=True)
+        ],
+        "images": [{"id": key, "file_name": file, "width": size[0], "height": size[1]} for key, file, size in images],
+        "annotations": [
+            {
+                "id": number,
+                "image_id": dataset.image_ids[image],
+                "category_id": dataset.category_ids[label],
+                "bbox": box,
+                "area": round(area, 6),
+                "iscrowd": int(crowd),
+            }
+            for number, (image, label, box, area, crowd) in enumerate(objects, start=1)
+        ],
+    }
+
+
+def _is_instances(file: str) -> bool:
+    name = fold(stem(base_name(file)))
+    if name.startswith(OTHER_TASKS):
+        return False
+    try:
+        with Path(file).open("rb") as opened:
+            start = opened.read(2**20)
+    except OSError:
+        start = b""
+    is_list = start.lstrip().startswith(b"[")
+    return bool(re.search(rb'"(images|annotations)"\s*:', start) or USUAL_NAME.fullmatch(name)) and not is_list
+
+
+def _without_copies(files: list[str]) -> list[str]:
+    """Without those that a file manager or an editor made of another: `x - Copy.json`, `x (1).json`, `x_old.json`."""
+    copy = re.compile(r"( - copy| copy| \(\d+\)| \(copy\)|[-_.](bak|backup|old|orig))+(?=\.json$)", re.IGNORECASE)
+    return [file for file in files if (original := copy.sub("", file)) == file or original not in files]
+
+
+def _parse(file: str) -> _Content:
+    content = _decode(file)
+    if not content.categories:
+        raise DetlabError(f"{file}: has no `categories`, so its classes are unknown. Export it again with that list.")
+    image_ids = _distinct_ids(content.images, f"{file}: `images`")
+    category_ids = _distinct_ids(content.categories, f"{file}: `categories`")
+    images = {_key(key): index for index, key in enumerate(image_ids)}
+    collector, decoder = Collector(len(images)), msgspec.json.Decoder(_Annotation, strict=False)
+    collector.sizes[:] = [(image.width or 0, image.height or 0) for image in content.images] or 0
+    for place, raw in enumerate(content.annotations):
+        image = NO_IMAGE
+        try:
+            item = decoder.decode(raw)
+            image = images.get(_key(item.image_id), NO_IMAGE)
+            if image == NO_IMAGE:
+                raise LabelError(f"image_id {item.image_id} is not in `images`. Add the image, or remove this.")
+            area = math.nan if item.area is None else item.area
+            collector.add(image, place, _key(item.category_id), _box(item.bbox), area, bool(item.iscrowd))
+        except LabelError as error:
+            collector.faults.append(Finding(image, Problem("bad_labels", file, None, f"annotations[{place}]: {error}")))
+        except (msgspec.ValidationError, UnicodeDecodeError) as error:
+            raise DetlabError(f"{file}: annotations[{place}]: {error}. {EXPECTED}") from error
+
+    objects = collector.objects()
+    categories = [
+        (key, str(key if category.name in (None, "") else category.name).strip())
+        for key, category in zip(category_ids, content.categories, strict=True)
+        if not _is_placeholder(category, content.categories, objects.written)
+    ]
+    categories.sort(
+        key=lambda category: int(category[0]) if re.fullmatch(r"-?\d{1,18}", str(category[0])) else math.inf
+    )
+    named = any(category.name not in (None, "") for category in content.categories)
+    return _Content([image.file_name for image in content.images], image_ids, categories, named, objects)
+
+
+def _decode(file: str) -> _Instances:
+    text = read_bytes(Path(file), limit=MAX_BYTES).removeprefix(BOM_UTF8)
+    try:
+        return msgspec.json.decode(text, type=_Instances, strict=False)
+    except msgspec.ValidationError as error:
+        raise DetlabError(f"{file}: {error}. {EXPECTED}") from error
+    except RecursionError as error:
+        raise DetlabError(f"{file}: nested too deeply. {EXPECTED}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        byte = re.search(r"\(byte (\d+)\)", str(error))
+        line = text.count(b"\n", 0, int(byte[1])) + 1 if byte else None
+        advice = "Save it whole as UTF-8, in double quotes, with no NaN, comments or trailing commas."
+        raise DetlabError(str(Problem("bad_labels", file, line, f"{error}. {advice}"))) from error
+
+
+def _key(written: WrittenId | None) -> str:
+    """17, 17.0 and "17" are the same id."""
+    return str(int(written) if isinstance(written, float) and written.is_integer() else written)
+
+
+def _distinct_ids(items: Sequence[_Image | _Category], place: str) -> list[Id]:
+    for key, uses in Counter(_key(item.id) for item in items).most_common(1):
+        if uses > 1:
+            raise DetlabError(f"{place} has the id {key} {uses} times, as after a merge. Give each an id of its own.")
+    whole = (isinstance(item.id, int | float) and item.id % 1 == 0 and abs(item.id) < 2**63 for item in items)
+    return [int(item.id) for item in items] if all(whole) else [_key(item.id) for item in items]
+
+
+def _box(bbox: tuple[Any, ...] | None) -> tuple[float, float, float, float]:
+    if bbox is None or len(bbox) != 4 or None in bbox:
+        found = "missing" if bbox is None else list(bbox[:9])
+        raise LabelError(f"bbox is {found}. Write four numbers: left, top, width, height.")
+    left, top, width, height = bbox
+    return left, top, left + width, top + height
+
+
+def _is_placeholder(category: _Category, categories: list[_Category], used: list[str]) -> bool:
+    """Roboflow adds a category 0 that is only the others' supercategory."""
+    if _key(category.id) != "0" or "0" in used or len(categories) == 1:
+        return False
+    return all(other.supercategory == category.name for other in categories if other is not category)
+
+
+FORMAT = Coco

@@ -1,0 +1,147 @@
+"""YOLO text: a line of `class x y width height` for each object, the box's centre and size as fractions."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from detlab.data.problems import LabelError
+from detlab.data.readers.base import Annotations, Collector, Id, Part
+from detlab.data.readers.config import MAX_CLASSES, read_class_file
+from detlab.data.readers.sidecars import SidecarFormat, numbered
+from detlab.data.readers.tree import base_name, decode_lines, fold, parent, suffix
+from detlab.utils.errors import DetlabError
+
+EXPECTED = "Write `class x y width height`, with the box's centre and size as fractions of the image."
+LOWEST, HIGHEST = -0.5, 1.5  # a fraction beyond these is no slip of the mouse
+CLASS_FILES = "classes.txt", "labels.txt", "_darknet.labels"
+MOST_FAULTS_IN_A_FILE = 1000
+
+
+class Yolo(SidecarFormat):
+    name = "YOLO text"
+    layout = "a .txt file for each image, beside it or in a `labels` folder that mirrors `images`"
+    suffix = ".txt"
+    usual_folder = "labels"
+    rank = 1
+
+    def read(self, part: Part) -> Annotations:
+        pairs, objects = self.pairs(part), self.objects(part, variant=" with keypoints" * self._has_keypoints)
+        ids = [_class_id(text) for text in objects.written]
+        used = {key for key in ids if key is not None}
+        names = self.site.classes or self._class_file(pairs.folders)
+        count = int(self.site.config.get("nc", max(used, default=-1) + 1))
+        classes: dict[Id, str] = {key: name for key, name in (names or {n: str(n) for n in range(count)}).items()}
+        index = {key: position for position, key in enumerate(classes)}
+        meanings = [
+            index[key] if key in index else _why_unknown(text, used, classes)
+            for text, key in zip(objects.written, ids, strict=True)
+        ]
+        return Annotations(
+            part.images,
+            numbered(part.images),
+            pairs.sources,
+            objects,
+            classes,
+            meanings,
+            named=bool(names),
+            fractions=True,
+            findings=pairs.findings,
+        )
+
+    def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
+        keypoints, most_faults = self._has_keypoints, len(into.faults) + MOST_FAULTS_IN_A_FILE
+        for number, line in enumerate(decode_lines(content), start=1):
+            try:
+                if fields := _fields(line):
+                    into.add(image, number, fields[0], _box(fields[1:5] if keypoints else fields[1:]))
+            except LabelError as error:
+                into.faults.append(error.finding(image, file, number))
+                if len(into.faults) >= most_faults:
+                    break
+
+    @property
+    def _has_keypoints(self) -> bool:
+        return "kpt_shape" in self.site.config
+
+    def _class_file(self, label_folders: Sequence[str]) -> dict[int, str] | None:
+        """The names nearest to the labels. labelImg writes a file into each folder, and their orders may differ."""
+        folders = set(label_folders)
+        while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.site.root}/")} - {"/"}:
+            files = [
+                file
+                for folder in sorted(folders)
+                for file in self.tree.files(folder, ".txt", ".names", ".labels")
+                if fold(base_name(file)) in CLASS_FILES or suffix(file) == ".names"
+            ]
+            lists = sorted(((read_class_file(file), file) for file in files), key=lambda item: -len(item[0]))
+            for names, file in lists:
+                if not names.items() <= lists[0][0].items():
+                    raise DetlabError(f"{file} and {lists[0][1]} give different classes. Keep the one that is right.")
+            if lists:
+                return lists[0][0]
+            folders = set(map(parent, folders))
+        return None
+
+
+def _fields(line: str) -> list[str]:
+    """The values on a line, with decimal points."""
+    if "#" in line:
+        line = line.partition("#")[0]
+    if "," not in line and ";" not in line and '"' not in line:
+        return line.split()
+    line = line.replace('"', "").strip().rstrip(",; \t")
+    if re.search(r",\s*,|;\s*;|^[,;]", line):
+        raise LabelError(f"a value between two separators is missing. {EXPECTED}")
+    spaced = [field.strip(",") for field in line.replace(";", " ").split()]
+    if len(spaced) >= 5 and "." not in "".join(field for field in spaced if "," in field):
+        return [field.replace(",", ".") for field in spaced]
+    fields = re.findall(r"[^\s,;]+", line)
+    if len(fields) > 5 and "." not in line:
+        raise LabelError("commas seem to be both separators and decimal marks. Use spaces and decimal points.")
+    return fields
+
+
+def _box(fields: list[str]) -> tuple[float, float, float, float]:
+    """xyxy, of a box or around a polygon."""
+    try:
+        values = list(map(float, fields))
+    except ValueError:
+        words = "the line is not all numbers" if "\0" not in "".join(fields) else "the file is not UTF-8 text"
+        raise LabelError(f"{words}: {' '.join(fields)[:60]!r}. Start a heading or remark with #. {EXPECTED}") from None
+    count = len(values)
+    if count != 4 and (count < 6 or count % 2):
+        guess = "The sixth is likely a confidence column, as in predictions: remove it. " if count == 5 else ""
+        guess = "For keypoints, give kpt_shape in the dataset YAML. " if count > 5 else guess
+        raise LabelError(f"expected 5 values, or a polygon, but found {count + 1}. {guess}{EXPECTED}")
+    if not math.isfinite(sum(values)):
+        raise LabelError(
+            "a coordinate is NaN or infinite, likely from dividing by an image size of 0. Convert it again."
+        )
+    if min(values) < LOWEST or max(values) > HIGHEST:
+        worst = max(values, key=lambda value: abs(value - 0.5))
+        advice = "Coordinates in pixels or percent must be divided by the image's width and height, or by 100."
+        raise LabelError(f"{worst:g} is far outside the normalised range of 0 to 1. {advice}")
+    if count == 4:
+        x, y, width, height = values
+        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+
+
+def _class_id(text: str) -> int | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and 0 <= number < MAX_CLASSES else None
+
+
+def _why_unknown(text: str, used: set[int], classes: Mapping[Id, str]) -> str:
+    if _class_id(text) is None:
+        return f"the class {text[:40]!r} is not a whole number from 0 to {MAX_CLASSES - 1:,}. {EXPECTED}"
+    known = f"class {text} is out of range: the {len(classes)} classes are {min(classes)} to {max(classes)}."
+    if 0 in classes and min(used) > 0 and max(used) == len(classes):
+        return f"{known} No label has class 0, so the ids likely start from 1: subtract 1 from each."
+    return f"{known} Add the missing name, or mend the label."
+
+
+FORMAT = Yolo

@@ -1,0 +1,104 @@
+"""From what the user gave as `--data` to a format and the files of each split."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detlab.cfg.shipped import shipped
+from detlab.data.readers.base import UNSPLIT, Format, Part, Site, all_formats
+from detlab.data.readers.config import CONFIG_SUFFIXES, Config
+from detlab.data.readers.places import IMAGE_FOLDERS
+from detlab.data.readers.tree import SPLITS, Tree, base_name, fold, join, named_split, parent, split_of, stem, suffix
+from detlab.utils.errors import DetlabError, suggest
+
+ENOUGH_COVERAGE = 0.5
+INNER_FOLDERS = IMAGE_FOLDERS | {"labels", "annotations"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: Format
+    lost: dict[str, str] = field(default_factory=dict)  # why a split that the config names cannot be opened
+
+    @property
+    def needs_splitting(self) -> bool:
+        return "train" in self.format.parts and "val" not in self.format.parts and "val" not in self.lost
+
+    def absence(self, split: str) -> str:
+        """Why there is no such split."""
+        advice = f"Add one, as a folder named {split} or in a dataset YAML." if split in SPLITS else ""
+        others = suggest(split, [*self.format.parts, *["val"] * self.needs_splitting])
+        return self.lost.get(split, f"{self.format.site.root}: has no '{split}' split. {others} {advice}".strip())
+
+
+def find_layout(source: Path) -> Layout:
+    tree, path = Tree(), Path(os.path.abspath(source.expanduser())).as_posix()  # noqa: PTH100  links stay as they are
+    if not os.path.exists(path):  # noqa: PTH110
+        name = stem(source.name)
+        download = f" To download it, run `detlab check --data {name} --download {name}`." * (
+            name in shipped("datasets")
+        )
+        raise DetlabError(f"{source}: no such folder or file. Give a dataset's folder or its YAML.{download}")
+    if Path(path).is_dir():
+        root = _unwrap(path, tree)
+        config = Config.find(root, tree)
+    elif suffix(path) in CONFIG_SUFFIXES:
+        config = Config.read(path, tree)
+    else:
+        root = parent(parent(path)) if fold(base_name(parent(path))) == "annotations" else parent(path)
+        split = split_of(stem(base_name(path))) or UNSPLIT
+        return Layout(_choose(Site(root, tree), {split: Part(split, path, file=path)}))
+
+    site = config.site() if config else Site(root, tree)
+    if not config or not config.content.keys() & SPLITS:
+        return Layout(_choose(site, None))
+    parts, lost = {}, {}
+    for split in filter(config.content.__contains__, SPLITS):
+        try:
+            parts[split] = config.part(site, split)
+        except DetlabError as error:
+            lost[split] = str(error)
+    if not parts:
+        raise DetlabError("\n".join(lost.values()))
+    return Layout(_choose(site, parts), lost)
+
+
+def _unwrap(folder: str, tree: Tree) -> str:
+    """Step into the lone folder that unpacking an archive leaves around a dataset."""
+    annotation_suffixes = [kind.suffix for kind in all_formats() if kind.suffix != ".txt"]
+    for _ in range(3):
+        inner = tree.listing(folder).folders
+        holds_data = tree.image_names(folder) or tree.files(folder, *CONFIG_SUFFIXES, *annotation_suffixes)
+        if len(inner) != 1 or holds_data or named_split(inner[0]) or fold(inner[0]) in INNER_FOLDERS:
+            break
+        if not tree.listing(join(folder, inner[0])).folders:
+            break
+        folder = join(folder, inner[0])
+    return folder
+
+
+def _choose(site: Site, parts: dict[str, Part] | None) -> Format:
+    """The first format that annotates enough of the images, or else the one that annotates most."""
+    candidates = []
+    for kind in all_formats():
+        if parts and any(part.file and suffix(part.file) != kind.suffix for part in parts.values()):
+            continue
+        candidate = kind(site, parts)
+        if candidate.parts and candidate.coverage() >= ENOUGH_COVERAGE:
+            return candidate
+        candidates += [candidate] * bool(candidate.parts)
+    best = max(candidates, key=lambda candidate: candidate.coverage(), default=None)
+    files = [part.file for part in (parts or {}).values() if part.file]
+    if best is None or files or not (parts or best.coverage()):
+        found = f"{files[0]}: not a dataset that detlab reads" if files else f"{site.root}: {_contents(site)}"
+        layouts = "".join(f"\n  {kind.name}: {kind.layout}" for kind in all_formats())
+        raise DetlabError(f"{found}. Give a folder or a dataset YAML, with images and one of:{layouts}")
+    return best
+
+
+def _contents(site: Site) -> str:
+    names = (name for folder in site.tree.walk(site.root) for name in site.tree.listing(folder).files)
+    kinds = Counter(suffix(name) if "." in name else "other" for name in names).most_common(6)
+    found = ", ".join(f"{count:,} {kind}" for kind, count in kinds) or "no"
+    return f"found {found} files, but no images with annotations that detlab reads"

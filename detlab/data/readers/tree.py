@@ -1,0 +1,174 @@
+"""A dataset's folders, each listed once and without clutter, and what the names in them mean.
+
+Paths are absolute strings with forward slashes, since `Path` objects for every file would cost seconds.
+"""
+# ruff: noqa: PTH
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from detlab.data.images import IMAGE_SUFFIXES
+from detlab.data.problems import LabelError
+from detlab.utils.errors import DetlabError
+
+CLUTTER_STARTS = ".", "~$", "#"
+CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
+OUTPUT_MARKS = frozenset({"environment.json", "ground_truth.json", "summary.json", "args.yaml", "pyvenv.cfg"})
+MAX_DEPTH = 16
+
+SPLITS = "train", "val", "test"
+_SPLIT_WORDS = "(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|eval)|(?P<test>test(?:ing)?))"
+_WHOLE_NAME = re.compile(rf"{_SPLIT_WORDS}[-_ ]?\d*", re.IGNORECASE)
+_WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?![a-z])", re.IGNORECASE)
+
+
+class Listing(NamedTuple):
+    folders: list[str]  # names, sorted
+    files: list[str]
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._listings: dict[str, Listing] = {}
+        self._images: dict[str, list[str]] = {}
+
+    def listing(self, folder: str) -> Listing:
+        """Empty for a folder that does not exist."""
+        if folder not in self._listings:
+            self._listings[folder] = _list(folder)
+        return self._listings[folder]
+
+    def walk(self, top: str) -> Iterator[str]:
+        """`top` and the folders below it, through links but not round their loops, and without the outputs of runs."""
+        waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
+        while waiting:
+            folder, above = waiting.pop()
+            real, listing = os.path.realpath(folder), self.listing(folder)
+            if real in above or (above and not OUTPUT_MARKS.isdisjoint(listing.files) and not self._is_data(folder)):
+                continue
+            if len(above) > MAX_DEPTH:
+                raise DetlabError(f"{folder}: deeper than the limit of {MAX_DEPTH} folders. Name the dataset's own.")
+            yield folder
+            waiting += [(join(folder, name), (*above, real)) for name in reversed(listing.folders)]
+
+    def image_names(self, folder: str) -> list[str]:
+        if folder not in self._images:
+            self._images[folder] = [name for name in self.listing(folder).files if suffix(name) in IMAGE_SUFFIXES]
+        return self._images[folder]
+
+    def images(self, top: str) -> list[str]:
+        """The images in `top` and below."""
+        return [f"{folder}/{name}" for folder in self.walk(top) for name in self.image_names(folder)]
+
+    def files(self, folder: str, *suffixes: str) -> list[str]:
+        return [join(folder, name) for name in self.listing(folder).files if suffix(name) in suffixes]
+
+    def find(self, folder: str, written: str) -> str | None:
+        """The file or folder that a path leads to from `folder`, also where only Windows or macOS would find it."""
+        path = join(folder, written)
+        if os.path.exists(path):
+            return path
+        found = folder
+        for part in posixpath.relpath(path, folder).split("/"):
+            names = (name for names in self.listing(found) for name in names if fold(name) == fold(part))
+            if (name := next(names, None)) is None:
+                return None
+            found = join(found, name)
+        return found
+
+    def _is_data(self, folder: str) -> bool:
+        """Whether a folder that holds a file named like a run's output is part of the dataset all the same."""
+        parts = folder.split("/")
+        return "runs" not in parts[-3:] and (
+            bool(named_split(parts[-1])) or fold(parts[-1]) in ("images", "annotations")
+        )
+
+
+def _list(folder: str) -> Listing:
+    folders, files = [], []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(CLUTTER_STARTS):
+                    continue
+                if entry.is_dir():
+                    folders += [entry.name] * (entry.name.lower() not in CLUTTER)
+                elif entry.is_file() or not os.path.exists(entry):  # a broken link is reported when it is read
+                    files.append(entry.name)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        pass
+    except OSError as error:
+        raise DetlabError(f"{folder}: cannot be read: {error.strerror}.") from error
+    return Listing(sorted(folders), sorted(files))
+
+
+def join(folder: str, path: str) -> str:
+    return path if os.path.isabs(path) and os.name == "nt" else posixpath.normpath(posixpath.join(folder, path))
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
+def fold(name: str) -> str:
+    """A name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def as_posix(written: str) -> str:
+    """A path as someone wrote it, perhaps on Windows."""
+    return written.strip().strip('"').replace("\\", "/")
+
+
+def named_split(name: str) -> str | None:
+    """The split that a name such as `valid` or `train2017` stands for."""
+    match = _WHOLE_NAME.fullmatch(name)
+    return match.lastgroup if match else None
+
+
+def split_of(path: str) -> str | None:
+    """The split of a relative path: by its first part that is a split's name, or else its last that holds one."""
+    parts = path.split("/")
+    words = [match.lastgroup for part in parts for match in _WORD_IN_NAME.finditer(part)]
+    return next(filter(None, map(named_split, parts)), words[-1] if words else None)
+
+
+def read_content(path: str, *, limit: int) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise LabelError(f"the file is over the limit of {limit // 2**20:,} MiB. Divide it.")
+            return file.read()
+    except OSError as error:
+        raise LabelError(f"cannot be read: {error.strerror}.") from error
+
+
+def decode_lines(content: bytes) -> list[str]:
+    try:
+        return content.decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise LabelError("the file is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_lines(path: str, *, limit: int) -> list[str]:
+    """The stripped lines of a file that the whole dataset depends on."""
+    try:
+        return [line.strip() for line in decode_lines(read_content(path, limit=limit))]
+    except LabelError as error:
+        raise DetlabError(f"{path}: {error}") from error
