@@ -12,7 +12,9 @@ from detlab.utils.errors import DetlabError, StoppedError
 COMMANDS = {
     "train": "Train a detector, and score it.",
     "val": "Score weights on a dataset, or a COCO results file.",
+    "ablate": "Train arms × seeds, and say which arm is better and how sure that is.",
     "compare": "Compare finished runs, or COCO results files, with the first.",
+    "check": "Describe a dataset, and list its problems.",
 }
 
 

@@ -90,7 +90,7 @@ class Annotations:
     image_ids: Sequence[Id]
     sources: list[str]  # [N] the file that annotates each image; empty where it is missing
     objects: Objects
-    classes: Mapping[Id, str]  # names by the data's own ids, in order
+    classes: Sequence[tuple[Id, str]]  # each with the data's own id
     meanings: Sequence[int | str]  # for each of `objects.written`, its index in `classes`, or why it has none
     named: bool = True
     fractions: bool = False  # the boxes are fractions of the image, not pixels

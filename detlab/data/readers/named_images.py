@@ -3,11 +3,10 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from os.path import isfile
 
 from detlab.data.problems import Finding, Problem
 from detlab.data.readers.base import Part, Site
-from detlab.data.readers.tree import as_posix, base_name, fold, join, parent, split_of, stem
+from detlab.data.readers.tree import as_posix, base_name, fold, is_file, join, parent, split_of, stem
 from detlab.utils.errors import DetlabError
 
 
@@ -44,7 +43,7 @@ def locate_images(site: Site, part: Part, file: str, names: Sequence[str]) -> tu
             raise DetlabError(f"{file}: the image '{name}' could be {found[0]} or {found[1]}. {advice}")
         if found:
             return found[0]
-        return next(filter(isfile, (join(parent(file), name), join(site.root, name))), None)
+        return next(filter(is_file, (join(parent(file), name), join(site.root, name))), None)
 
     names = list(map(as_posix, names))
     located = list(map(locate, names))
@@ -66,7 +65,7 @@ def locate_images(site: Site, part: Part, file: str, names: Sequence[str]) -> tu
 def _expected(name: str, neighbour: str) -> str:
     """Where a missing image would be: beside one that was found, unless that place is another image's."""
     beside = join(parent(neighbour), base_name(name))
-    return join(parent(neighbour), name.lstrip("./")) if isfile(beside) else beside
+    return join(parent(neighbour), name.lstrip("./")) if is_file(beside) else beside
 
 
 def _shared_ending(written: str, folder: str) -> int:

@@ -48,10 +48,10 @@ def add_listed(site: Site, part: Part, file: str) -> None:
 def _folders_meant(site: Site, file: str, home: str, written: str) -> list[str]:
     tree = site.tree
     below_images = [join(home, name) for name in tree.listing(home).folders if fold(name) in IMAGE_FOLDERS]
-    for base in parent(file), home, *below_images:
-        if found := [place for place in places(tree, base, written or ".") if tree.image_names(place)]:
-            if written or not below_images or base in below_images:
-                return found
+    bases = [parent(file), home, *below_images] if written else [*below_images, parent(file), home]
+    for base in bases:
+        if found := list(filter(tree.image_names, places(tree, base, written or "."))):
+            return found
     folders, split = list(tree.walk(home)), split_of(written) or split_of(stem(base_name(file)))
     return [folder for folder in folders if split_of(posixpath.relpath(folder, home)) in (split, None)]
 

@@ -45,7 +45,7 @@ def hold_out(names: Sequence[str], marks: NDArray[np.int64]) -> NDArray[np.bool_
 
 
 def overlap(first: Images, second: Images) -> tuple[list[Problem], bool]:
-    """A problem for each of the second's images that is also the first's, and whether that leaves it none of its own."""
+    """A problem for each of the second's images that is also the first's, and whether it is a mere copy."""
     ones, others = _digests(first, second), _digests(second, first)
     originals = {digest: path for path, digest in reversed(ones)}
     cause = "is the same image as {} in " + first.split + ", which flatters the score. Keep it in one split."

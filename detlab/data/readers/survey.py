@@ -126,8 +126,8 @@ class Survey:
         site = self.layout.format.site
         self._images.append(Images(split, paths, reading.headers.marks[kept]))
         self.splits[split] = Dataset(
-            classes=tuple(annotations.classes.values()),
-            category_ids=tuple(annotations.classes),
+            classes=tuple(name for _, name in annotations.classes),
+            category_ids=tuple(key for key, _ in annotations.classes),
             named=annotations.named,
             root=Path(site.root),
             files=tuple(map(site.relative, paths)),

@@ -2,7 +2,7 @@
 
 Paths are absolute strings with forward slashes, since `Path` objects for every file would cost seconds.
 """
-# ruff: noqa: PTH
+# ruff: noqa: PTH110, PTH113, PTH117, PTH123
 
 import os
 import posixpath
@@ -17,7 +17,7 @@ from detlab.utils.errors import DetlabError
 
 CLUTTER_STARTS = ".", "~$", "#"
 CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
-OUTPUT_MARKS = frozenset({"environment.json", "ground_truth.json", "summary.json", "args.yaml", "pyvenv.cfg"})
+OUTPUT_MARKS = {"environment.json"}, {"ground_truth.json", "predictions.json"}, {"args.yaml"}, {"pyvenv.cfg"}
 MAX_DEPTH = 16
 
 SPLITS = "train", "val", "test"
@@ -48,7 +48,7 @@ class Tree:
         while waiting:
             folder, above = waiting.pop()
             real, listing = os.path.realpath(folder), self.listing(folder)
-            if real in above or (above and not OUTPUT_MARKS.isdisjoint(listing.files) and not self._is_data(folder)):
+            if real in above or (above and any(marks.issubset(listing.files) for marks in OUTPUT_MARKS)):
                 continue
             if len(above) > MAX_DEPTH:
                 raise DetlabError(f"{folder}: deeper than the limit of {MAX_DEPTH} folders. Name the dataset's own.")
@@ -80,13 +80,6 @@ class Tree:
             found = join(found, name)
         return found
 
-    def _is_data(self, folder: str) -> bool:
-        """Whether a folder that holds a file named like a run's output is part of the dataset all the same."""
-        parts = folder.split("/")
-        return "runs" not in parts[-3:] and (
-            bool(named_split(parts[-1])) or fold(parts[-1]) in ("images", "annotations")
-        )
-
 
 def _list(folder: str) -> Listing:
     folders, files = [], []
@@ -108,6 +101,11 @@ def _list(folder: str) -> Listing:
 
 def join(folder: str, path: str) -> str:
     return path if os.path.isabs(path) and os.name == "nt" else posixpath.normpath(posixpath.join(folder, path))
+
+
+def is_file(path: str) -> bool:
+    """False also for text that cannot be a path."""
+    return os.path.isfile(path)
 
 
 def parent(path: str) -> str:

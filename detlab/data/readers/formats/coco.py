@@ -105,7 +105,7 @@ class Coco(Format):
             content.image_ids,
             files * len(images),
             content.objects,
-            dict(content.categories),
+            content.categories,
             meanings,
             named=content.named,
             item="annotations[{}]",

@@ -7,7 +7,7 @@ from xml.parsers import expat
 
 from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.problems import LabelError
-from detlab.data.readers.base import Annotations, Collector, Id, Objects, Part
+from detlab.data.readers.base import Annotations, Collector, Objects, Part
 from detlab.data.readers.sidecars import SidecarFormat, numbered
 from detlab.data.readers.tree import read_lines
 from detlab.utils.errors import suggest
@@ -26,7 +26,7 @@ class Voc(SidecarFormat):
 
     def read(self, part: Part) -> Annotations:
         pairs, objects, names = self.pairs(part), self._all_objects[part.split], self._names
-        classes: dict[Id, str] = dict(enumerate(names, start=1))
+        classes = list(enumerate(names, start=1))
         index = {name: position for position, name in enumerate(names)}
         meanings: list[int | str] = [
             index[name]

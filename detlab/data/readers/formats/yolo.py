@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from detlab.data.problems import LabelError
-from detlab.data.readers.base import Annotations, Collector, Id, Part
+from detlab.data.readers.base import Annotations, Collector, Part
 from detlab.data.readers.config import MAX_CLASSES, read_class_file
 from detlab.data.readers.sidecars import SidecarFormat, numbered
 from detlab.data.readers.tree import base_name, decode_lines, fold, parent, suffix
@@ -30,7 +30,7 @@ class Yolo(SidecarFormat):
         used = {key for key in ids if key is not None}
         names = self.site.classes or self._class_file(pairs.folders)
         count = int(self.site.config.get("nc", max(used, default=-1) + 1))
-        classes: dict[Id, str] = {key: name for key, name in (names or {n: str(n) for n in range(count)}).items()}
+        classes = names or {key: str(key) for key in range(count)}
         index = {key: position for position, key in enumerate(classes)}
         meanings = [
             index[key] if key in index else _why_unknown(text, used, classes)
@@ -41,7 +41,7 @@ class Yolo(SidecarFormat):
             numbered(part.images),
             pairs.sources,
             objects,
-            classes,
+            list(classes.items()),
             meanings,
             named=bool(names),
             fractions=True,
@@ -135,7 +135,7 @@ def _class_id(text: str) -> int | None:
     return int(number) if number.is_integer() and 0 <= number < MAX_CLASSES else None
 
 
-def _why_unknown(text: str, used: set[int], classes: Mapping[Id, str]) -> str:
+def _why_unknown(text: str, used: set[int], classes: Mapping[int, str]) -> str:
     if _class_id(text) is None:
         return f"the class {text[:40]!r} is not a whole number from 0 to {MAX_CLASSES - 1:,}. {EXPECTED}"
     known = f"class {text} is out of range: the {len(classes)} classes are {min(classes)} to {max(classes)}."

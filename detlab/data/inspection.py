@@ -1,0 +1,142 @@
+"""A report on a dataset: what it holds, what is wrong with it, and whether training would start."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from detlab.data.dataset import Dataset
+from detlab.data.images import read_image
+from detlab.data.problems import Problem
+from detlab.data.readers.formats.coco import as_coco
+from detlab.data.readers.layout import Layout, find_layout
+from detlab.data.readers.survey import Survey
+from detlab.data.readers.tree import SPLITS
+from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import write_json
+from detlab.utils.seeding import generator
+
+SIZE_BANDS = {"tiny": 0, "small": 8, "medium": 32, "large": 96}  # each from this root of the area, in pixels
+SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    images: int
+    boxes: int  # kept, crowds and difficult objects included
+    backgrounds: int  # images with no box
+    crowds: int
+    most_boxes: int  # in one image
+    class_boxes: list[int]  # in the order of the classes
+    box_sizes: dict[str, int]  # boxes in each of SIZE_BANDS, at the training resolution
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    classes: list[str]
+    imgsz: int
+    splits: dict[str, SplitSummary]  # those that the data has, without the images that have faults
+    problems: list[Problem]
+    stops_training: bool
+    counts: dict[str, int]
+    notes: list[str]
+    written: list[Path]
+
+
+def inspect_data(
+    source: Path, *, imgsz: int = 640, save_coco: Path | None = None, out: Path | None = None
+) -> Inspection:
+    """Run training's checks on every split. Raises only where no dataset is found, or a file cannot be written.
+
+    `save_coco` is a folder for each split as COCO JSON, and `out` one for a sheet of each split's labelled samples.
+    """
+    if imgsz < 1:
+        raise DetlabError(f"--imgsz is {imgsz}. Give the long side of a training image, in pixels.")
+    survey = Survey(find_layout(Path(source))).run(SPLITS)
+    trained_on = {"train", "val"} if {"train", "val"} & survey.layout.format.parts.keys() else {"test"}
+    problems = [
+        problem if problem.split in trained_on else replace(problem, stops=False)
+        for problem in (*_absences(survey), *survey.problems)
+    ]
+    written = _save_coco(survey, Path(save_coco)) if save_coco else []
+    written += _save_sheets(survey.splits, Path(out)) if out else []
+    return Inspection(
+        format=survey.layout.format.name,
+        classes=next((list(dataset.classes) for dataset in survey.splits.values()), []),
+        imgsz=imgsz,
+        splits={split: _summarise(dataset, imgsz) for split, dataset in survey.splits.items()},
+        problems=sorted(problems, key=lambda problem: not problem.stops),
+        stops_training=any(problem.stops for problem in problems),
+        counts=survey.counts,
+        notes=survey.notes,
+        written=written,
+    )
+
+
+def _absences(survey: Survey) -> Iterator[Problem]:
+    """A split that cannot be opened is a fault. Data that was shipped for scoring alone has none."""
+    layout, reasons = survey.layout, set()
+    for split, reason in survey.absent.items():
+        failed = split in layout.format.parts or (split in layout.lost and (split != "train" or _has_unused(layout)))
+        if reason not in reasons and (failed or split != "test"):
+            file, _, cause = reason.partition(": ")
+            advice = "" if failed else " As it is, the data can be scored but not trained on."
+            yield Problem("unusable_splits", file, None, cause + advice, split, stops=failed)
+        reasons.add(reason)
+
+
+def _has_unused(layout: Layout) -> bool:
+    """Whether the dataset holds images that none of its opened splits has."""
+    site, parts = layout.format.site, layout.format.parts.values()
+    return bool(set(site.tree.images(site.root)).difference(*(part.images for part in parts)))
+
+
+def _summarise(dataset: Dataset, imgsz: int) -> SplitSummary:
+    counts, scales = np.diff(dataset.offsets), imgsz / dataset.sizes.max(axis=1)
+    sides = np.sqrt((dataset.boxes[:, 2:] - dataset.boxes[:, :2]).prod(axis=1)) * scales[dataset.box_images]
+    bands = np.histogram(sides, [*SIZE_BANDS.values(), np.inf])[0]
+    return SplitSummary(
+        images=len(dataset),
+        boxes=len(dataset.boxes),
+        backgrounds=int((counts == 0).sum()),
+        crowds=int(dataset.crowd.sum()),
+        most_boxes=int(counts.max(initial=0)),
+        class_boxes=np.bincount(dataset.labels, minlength=len(dataset.classes)).tolist(),
+        box_sizes=dict(zip(SIZE_BANDS, bands.tolist(), strict=True)),
+    )
+
+
+def _save_coco(survey: Survey, folder: Path) -> list[Path]:
+    paths = {split: folder / f"{split}.json" for split in survey.splits}
+    sources = {Path(source).resolve() for source in survey.sources}
+    for path in paths.values():
+        if path.resolve() in sources:
+            raise DetlabError(f"{path}: is one of the dataset's own files. Give --save-coco another folder.")
+    for split, path in paths.items():
+        write_json(path, as_coco(survey.splits[split]), indent=-1)
+    return list(paths.values())
+
+
+def _save_sheets(splits: Mapping[str, Dataset], folder: Path) -> list[Path]:
+    paths = []
+    for split, dataset in splits.items():
+        tiles = []
+        for image in np.sort(generator("samples", split).permutation(len(dataset))[:SAMPLES]).tolist():
+            with suppress(DetlabError):  # damage that only decoding shows should not cost the whole report
+                tiles.append(_tile(dataset, image))
+        if tiles:
+            paths.append(folder / f"{split}_samples.jpg")
+            save_sheet(paths[-1], tiles)
+    return paths
+
+
+def _tile(dataset: Dataset, image: int) -> Tile:
+    pixels, rows = read_image(dataset.path(image), TILE_SIDE), slice(*dataset.offsets[image : image + 2])
+    scale = np.tile(pixels.shape[1::-1] / dataset.sizes[image], 2)
+    labels, crowd = dataset.labels[rows], dataset.crowd[rows]
+    captions = [dataset.classes[label] + " (ignored)" * int(flag) for label, flag in zip(labels, crowd, strict=True)]
+    return Tile(pixels, dataset.boxes[rows] * scale, labels, captions, dataset.files[image])
