@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "train": "detlab.api.training",
     "val": "detlab.api.validation",
+    "ablate": "detlab.api.ablation",
     "load": "detlab.api.loading",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
@@ -17,6 +18,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from detlab.api.ablation import ablate as ablate
     from detlab.api.loading import load as load
     from detlab.api.training import train as train
     from detlab.api.validation import val as val

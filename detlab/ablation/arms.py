@@ -1,0 +1,91 @@
+"""From a study's arms to checked plans. Every mistake that can be found before the first step is raised here."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from detlab.cfg.loader import Options, differences, load_settings, merge
+from detlab.cfg.settings import INCIDENTAL, Settings
+from detlab.data.readers import Data
+from detlab.training.plan import Plan, load_data, make_plan
+from detlab.utils.errors import DetlabError
+
+LEAST_POINTS, MOST_POINTS = 5, 20  # on a learning curve
+NAMES = ("data", "model", "scale", "act", "weights", "recipe")  # what these name is in a plan's identity
+
+
+def data_reader() -> Callable[[Settings], Data]:
+    """`load_data`, for each dataset once."""
+    read: dict[tuple[Path, bool, bool], Data] = {}
+
+    def reader(settings: Settings) -> Data:
+        key = settings.data.resolve(), settings.skip_bad, settings.allow_overlap
+        if key not in read:
+            read[key] = load_data(settings)
+        return read[key]
+
+    return reader
+
+
+def plan_arm(name: str, options: Options, shared: Options, read: Callable[[Settings], Data]) -> Plan:
+    """The arm's plan for seed 0, with `shared` on top of its own options."""
+    try:
+        settings = load_settings(merge(options, shared | {"seed": 0}))
+        plan = make_plan(settings, read(settings))
+    except DetlabError as error:
+        raise DetlabError(f"Arm '{name}': {error}") from error
+    if settings.val_every != "auto":
+        return plan
+    epochs = steps_of(plan) / plan.batches
+    val_every = max(min(int(plan.settings.val_every), int(epochs / LEAST_POINTS)), math.ceil(epochs / MOST_POINTS), 1)
+    return replace(plan, settings=plan.settings.model_copy(update={"val_every": val_every}))
+
+
+def steps_of(plan: Plan) -> int:
+    return plan.settings.steps or (plan.settings.epochs or 0) * plan.batches
+
+
+def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
+    (baseline_name, baseline), *_ = plans.items()
+    seen: list[tuple[str, dict[str, Any]]] = []
+    for name, plan in plans.items():
+        if plan.identity["val images or labels"] != baseline.identity["val images or labels"]:
+            raise DetlabError(f"Arm '{name}' has other validation data than '{baseline_name}'. Give all arms the same.")
+        essence = _essence(plan)
+        for other in (other for other, theirs in seen if theirs == essence):
+            raise DetlabError(
+                f"The arms '{other}' and '{name}' are the same model with the same settings. Leave one out."
+            )
+        seen.append((name, essence))
+
+
+def changes_from(baseline: Plan, plan: Plan) -> dict[str, Any]:
+    """The resolved settings in which an arm differs, by dotted key."""
+    found = differences(*(each.settings.model_dump(mode="json") for each in (baseline, plan)))
+    return {key: value for key, (_, value) in found.items() if key != "val_every"}
+
+
+def may_share_weights(*plans: Plan) -> bool:
+    return len({plan.identity["initial weights"] for plan in plans}) == 1
+
+
+def may_share_batches(*plans: Plan) -> bool:
+    first, *others = (
+        (
+            plan.identity["train images or labels"],
+            plan.settings.augment,
+            plan.settings.batch,
+            plan.phases,
+            steps_of(plan),
+        )
+        for plan in plans
+    )
+    return all(other == first for other in others)
+
+
+def _essence(plan: Plan) -> dict[str, Any]:
+    """All that decides what a run computes, however it was spelt."""
+    settings = plan.settings.model_dump(exclude={*NAMES, *INCIDENTAL, "val_every", "epochs", "progressive"})
+    return settings | plan.identity | {"steps": steps_of(plan), "phases": plan.phases}

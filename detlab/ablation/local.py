@@ -1,0 +1,156 @@
+"""Running a study on this machine: a long-lived worker process for each core, or a few for each GPU."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import ExitStack, suppress
+
+import loky
+import psutil
+import torch
+
+from detlab.ablation.arms import data_reader
+from detlab.ablation.registrations import Registrations
+from detlab.ablation.runs import Run
+from detlab.ablation.study_folder import LOG
+from detlab.data.pool import pool_bytes
+from detlab.training.interrupts import noted_signals
+from detlab.training.memory import bytes_per_image
+from detlab.training.plan import Plan
+from detlab.utils.console import log
+from detlab.utils.devices import cache_budget, choose_device, free_memory
+from detlab.utils.errors import DetlabError, StoppedError
+
+RUNS_ON_A_GPU = 3  # a small model leaves most of a GPU idle
+MOST_THREADS = 8  # that speed up one run
+PROCESS_BYTES = 2**30  # what a worker takes before it holds any data
+
+_read = data_reader()  # a worker's own
+
+
+def default_threads(runs: int) -> int:
+    """One, unless that would leave cores idle: runs side by side are faster than threads within a run."""
+    return min(max(loky.cpu_count() // runs, 1), MOST_THREADS)
+
+
+def places(plans: Sequence[Plan], device: str, jobs: int | None) -> list[str]:
+    """The device of each worker. `device` is as the user gave it, and `auto` or `cuda` means every GPU."""
+    devices = [choose_device(name) for name in device.split(",")]
+    if devices[0].type == "cuda" and device.lower() in ("auto", "cuda", "gpu"):
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if jobs is None:
+        fitting = min(map(free_memory, devices)) // max(map(_bytes_needed, plans))
+        jobs = min(loky.cpu_count() // int(plans[0].settings.threads), fitting * len(devices))
+        if devices[0].type == "cuda":
+            jobs = min(jobs, RUNS_ON_A_GPU * len(devices))
+        jobs = max(jobs, len(devices))
+    return [str(devices[index % len(devices)]) for index in range(jobs)]
+
+
+def run_locally(runs: Sequence[Run], devices: Sequence[str], show: Callable[[], None]) -> None:
+    """Carry out `runs` in order, one at a time on each of `devices`. `show` is called now and then."""
+    devices = devices[: len(runs)]
+    if len(devices) > 1:
+        try:
+            registrations = Registrations.of_this_process()
+        except DetlabError as error:
+            log.warning(f"{error} Until then, the runs take turns in this process.")
+        else:
+            _share_out(list(runs), devices, registrations, show)
+            return
+    read = data_reader()
+    for run in runs:
+        run.carry_out(read, devices[0])
+        show()
+
+
+def _share_out(
+    waiting: list[Run], devices: Sequence[str], registrations: Registrations, show: Callable[[], None]
+) -> None:
+    """After a signal or a failure, the runs under way save and stop."""
+    running: dict[Future[None], tuple[_Worker, Run]] = {}
+    failure: BaseException | None = None
+    with noted_signals() as signals, ExitStack() as stack:
+        threads = int(waiting[0].settings.threads)
+        idle = [stack.enter_context(_Worker(device, threads, registrations)) for device in devices]
+        while running or (waiting and not (signals or failure)):
+            if signals or failure:
+                for worker, _ in running.values():
+                    worker.stop()
+            while idle and waiting and not (signals or failure):
+                worker, run = idle.pop(0), waiting.pop(0)
+                running[worker.submit(run)] = worker, run
+            for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                worker, run = running.pop(future)
+                idle.append(worker)
+                if error := future.exception():
+                    failure = failure or _explained(error, run)
+            show()
+    if signals:
+        raise StoppedError("Stopped.", signals[0])
+    if failure:
+        raise failure
+
+
+class _Worker:
+    """A pool of one process, so that its end harms no other worker. Unlike `multiprocessing`, loky does not run the
+    user's script again in it."""
+
+    def __init__(self, device: str, threads: int, registrations: Registrations) -> None:
+        self.device = device
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads))
+        self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(), registrations), env=limits)
+        self._pid: Future[int] | None = None
+
+    def submit(self, run: Run) -> Future[None]:
+        self._pid = self._pool.submit(os.getpid)  # loky replaces a process whose memory has grown
+        return self._pool.submit(_work, run, self.device)
+
+    def stop(self) -> None:
+        if self._pid and self._pid.done() and not self._pid.exception():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid.result(), signal.SIGTERM)
+            self._pid = None
+
+    def __enter__(self) -> "_Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(kill_workers=True)
+
+
+def _start(parent: int, registrations: Registrations) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs; the parent passes Ctrl-C on
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    registrations.install()
+
+
+def _end_with(parent: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
+
+
+def _work(run: Run, device: str) -> None:
+    run.carry_out(_read, device)
+
+
+def _explained(error: BaseException, run: Run) -> BaseException:
+    if isinstance(error, BrokenExecutor):
+        return DetlabError(
+            f"The process that trained {run} was killed, most likely for lack of memory (see {run.folder / LOG}). "
+            "Give the same command with fewer --jobs to continue."
+        )
+    return DetlabError(f"{run}: {error}") if type(error) is DetlabError else error
+
+
+def _bytes_needed(plan: Plan) -> int:
+    settings, imgsz = plan.settings, int(plan.settings.imgsz)
+    images = pool_bytes(len(plan.data.splits["train"]), imgsz)
+    step = 2 * int(settings.batch) * bytes_per_image(plan.model, imgsz, settings.amp)
+    return PROCESS_BYTES + step + min(images, cache_budget(plan.device))

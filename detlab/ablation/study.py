@@ -1,0 +1,164 @@
+"""What a study is: shared settings, arms that change some of them, and seeds."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+
+from detlab.ablation.comparison import DRAWS, LEAST_DRAWS, MARGIN, MOST_DRAWS
+from detlab.cfg.loader import PATHS, Options, check_options, merge
+from detlab.cfg.schema import Schema
+from detlab.cfg.settings import INCIDENTAL, Text
+from detlab.cfg.shipped import shipped
+from detlab.cfg.units import Duration
+from detlab.cfg.yaml_files import read_yaml
+from detlab.models.curves import describe_activations
+from detlab.utils.errors import DetlabError, suggest
+
+MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
+
+
+def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if not 0 < len(set(seeds)) == len(seeds) <= MOST_SEEDS:
+        raise ValueError(f"give a count, or a list of 1 to {MOST_SEEDS} different seeds.")
+    return seeds
+
+
+SeedCount = Annotated[int, Field(ge=1, le=MOST_SEEDS)]
+SeedList = Annotated[tuple[NonNegativeInt, ...], AfterValidator(_distinct)]
+
+
+class Slurm(Schema):
+    partition: Text | None = None
+    account: Text | None = None
+    time: Duration = "4h"
+    """A job's limit. One that reaches it saves, is queued again and resumes."""
+    gpus: int = Field(1, ge=0, le=1)
+    cpus: PositiveInt = 8
+    memory: Text | None = None
+    """As in `32G`."""
+    parallel: PositiveInt = 16
+    """The most jobs that run at once."""
+    setup: tuple[str, ...] = ()
+    """Shell lines that start each job, such as `module load cuda`."""
+    options: dict[str, Text] = Field(default_factory=dict)
+    """Any other options of sbatch, as in `{qos: long}`."""
+
+
+class Study(Schema):
+    title: Text | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """What all arms share."""
+    arms: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    """Each arm's changes of the settings, by its name. The first is the baseline."""
+    acts: tuple[str, ...] | Literal["all"] = ()
+    """Short for the axis `act`. `all` is every registered activation that needs no argument."""
+    axes: dict[str, list[Any]] = Field(default_factory=dict)
+    """The values of some settings, which are crossed with each other and with the arms."""
+    seeds: SeedCount | SeedList = 3
+    margin: float = Field(MARGIN, ge=0, lt=1)
+    """The difference in AP, as a fraction, within which two arms are equivalent."""
+    draws: int = Field(DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
+    plugins: tuple[Path, ...] = ()
+    slurm: Slurm = Slurm()
+
+    def changed(self, settings: Options, **fields: Any) -> Self:
+        """With the command's options on top, and with paths that hold from any working folder."""
+        given = {key: value for key, value in fields.items() if value is not None}
+        content = self.model_dump(mode="json") | given | {"settings": merge(self.settings, settings)}
+        study = self.parse(content)
+        return study.model_copy(
+            update={
+                "settings": _absolute(study.settings),
+                "arms": {name: _absolute(changes or {}) for name, changes in study.arms.items()},
+                "plugins": tuple(dict.fromkeys(path.resolve() for path in study.plugins)),
+            }
+        )
+
+    def seed_list(self, first: int) -> tuple[int, ...]:
+        return tuple(range(first, first + self.seeds)) if isinstance(self.seeds, int) else self.seeds
+
+    def arm_options(self) -> dict[str, Options]:
+        """All that is given for each arm, by its name."""
+        factors = [[(name, changes or {}) for name, changes in self.arms.items()]] if self.arms else []
+        factors += [[(_label(key, value), {key: value}) for value in values] for key, values in self._axes()]
+        count = math.prod(map(len, factors))
+        if not 2 <= count <= MOST_ARMS:
+            raise DetlabError(
+                f"A study has 2 to {MOST_ARMS} arms, and this has {count * bool(factors):,}. "
+                "Give --acts with two or more activations, or a study YAML with `arms` or `axes`."
+            )
+        arms: dict[str, Options] = {}
+        for levels in itertools.product(*factors):
+            name, options = " ".join(label for label, _ in levels), self.settings
+            if name in arms:
+                raise DetlabError(f"The arm '{name}' is given twice. Leave one out.")
+            if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
+                raise DetlabError(f"The arm {name[:60]!r} needs a name of 1 to {LONGEST_NAME} printable characters.")
+            for _, changes in levels:
+                options = _applied(options, changes, name)
+            arms[name] = options
+        return arms
+
+    def _axes(self) -> list[tuple[str, list[Any]]]:
+        acts = list(self.acts)
+        if self.acts in ("all", ("all",)):
+            acts = [each.name for each in describe_activations() if None not in each.arguments.values()]
+        return [("act", acts)] * bool(acts) + list(self.axes.items())
+
+
+def read_study(name: str | Path) -> Study:
+    """A shipped study or a study YAML. Relative paths in it are looked for beside it first."""
+    path = Path(name) if Path(name).is_file() else shipped("studies").get(str(name))
+    if path is None:
+        raise DetlabError(f"'{name}' is neither a file nor a shipped study. {suggest(name, shipped('studies'))}")
+    content, as_typed = read_yaml(path), read_yaml(path, as_text=True)
+    content = {key: value for key, value in content.items() if value is not None}
+    if "title" in content:
+        content["title"] = as_typed.get("title")
+    if isinstance(arms := content.get("arms"), Mapping):
+        if len(arms) != len(names := as_typed.get("arms", ())):
+            raise DetlabError(f"{path}: arms: YAML reads some of these names as one. Put them in quotes.")
+        content["arms"] = dict(zip(names, arms.values(), strict=True))
+    study = Study.parse(content, str(path))
+
+    def checked(options: Mapping[str, Any] | None, place: str) -> Options:
+        try:
+            return check_options(options or {}, path)
+        except DetlabError as error:
+            raise DetlabError(str(error).replace(f"{path}:", f"{path}, {place}:", 1)) from error
+
+    axes = {key: [checked({key: value}, "axes") for value in values] for key, values in study.axes.items()}
+    return study.model_copy(
+        update={
+            "settings": checked(study.settings, "settings"),
+            "arms": {name: checked(changes, f"arm '{name}'") for name, changes in study.arms.items()},
+            "axes": study.axes | {key: [found[key] for found in axes[key]] for key in axes if key in PATHS},
+            "plugins": tuple(path.parent / plugin for plugin in study.plugins),
+        }
+    )
+
+
+def _label(key: str, value: Any) -> str:
+    if key == "act":
+        return str(value)
+    return f"{key}={Path(str(value)).name if key in PATHS else value}"
+
+
+def _applied(options: Options, changes: Options, arm: str) -> Options:
+    """An arm's activation rules are added to those before them, so that a region can change on top of a choice."""
+    for key in {"seed", "time", *INCIDENTAL} & changes.keys():
+        raise DetlabError(f"The arm '{arm}' sets `{key}`, which all arms must share. Move it to `settings`.")
+    if options.get("act") and changes.get("act"):
+        changes = changes | {"act": f"{options['act']},{changes['act']}"}
+    return merge(options, changes)
+
+
+def _absolute(options: Options) -> Options:
+    """A model or a recipe is a path only where there is such a file."""
+    paths = {key: Path(str(options[key])) for key in PATHS if options.get(key)}
+    meant = {key: path for key, path in paths.items() if key in ("data", "weights") or path.is_file()}
+    return options | {key: str(path.resolve()) for key, path in meant.items()}

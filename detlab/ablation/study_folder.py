@@ -1,0 +1,62 @@
+"""The folder of a study: its record, a folder for each arm, and in that a run folder for each seed."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from detlab.training.run_folder import CONFIG
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
+
+RECORD, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
+DIVERGED, LOG = "diverged.txt", "train.log"  # in a run's folder
+
+Content = TypeVar("Content")
+
+
+@dataclass
+class Record:
+    """What is decided once, and then holds for every run that the study ever gets."""
+
+    version: Literal[1] = 1  # of the study folder's format
+    study: dict[str, Any] = field(default_factory=dict)  # as it was last given
+    folders: dict[str, str] = field(default_factory=dict)  # by arm
+    threads: int | None = None
+    batch: int | None = None  # what `auto` came to on the baseline
+    time: str | None = None  # a budget by the clock,
+    steps: int | None = None  # and what it came to on the baseline
+
+    def name_folders(self, arms: Iterable[str]) -> None:
+        """Give each new arm a folder whose name is safe, and its own, on any file system."""
+        for arm in (arm for arm in arms if arm not in self.folders):
+            stem = re.sub(r"[^a-z0-9_]+", "-", arm.lower())[:60].strip("-") or "arm"
+            names = (stem if count == 1 else f"{stem}-{count}" for count in itertools.count(1))
+            self.folders[arm] = next(name for name in names if name not in self.folders.values())
+
+
+def read_record(folder: Path) -> Record:
+    """That of a new study, if the folder holds none."""
+    record = read_json(folder / RECORD, Record)
+    for name in (CONFIG, SUMMARY, REPORT):
+        if record is None and (folder / name).exists():
+            raise DetlabError(f"{folder} holds {name} but no study, and is never overwritten. Give another --out.")
+    return record or Record()
+
+
+def run_folder(study: Path, arm_folder: str, seed: int) -> Path:
+    return study / "runs" / arm_folder / f"seed{seed}"
+
+
+def read_json(path: Path, kind: type[Content]) -> Content | None:
+    """One of the study's own files, or None if it is not there."""
+    if not path.is_file():
+        return None
+    try:
+        return msgspec.json.decode(read_bytes(path, limit=2**28), type=kind, dec_hook=lambda _, text: Path(text))
+    except msgspec.DecodeError as error:
+        raise DetlabError(f"{path}: damaged, or written by another version of detlab ({error}).") from error
