@@ -1,20 +1,32 @@
 """The settings of the losses."""
 
+from typing import Annotated
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from detlab.cfg.schema import Schema
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class Loss(Schema):
     box: NonNegativeFloat = 7.5
-    """The gain of the CIoU term."""
+    """The gain of the CIoU term, in an anchor-free head."""
     cls: NonNegativeFloat = 0.5
     """The gain of the class term."""
     dfl: NonNegativeFloat = 1.5
-    """The gain of the distribution focal term."""
+    """The gain of the distribution focal term, or of the L1 term in a head with one bin."""
     top_k: int = Field(10, ge=1, le=100)
     """The anchors that each box picks."""
     alpha: NonNegativeFloat = 0.5
     """The power of the class score in an anchor's alignment."""
     beta: PositiveFloat = 6.0
     """The power of the overlap in an anchor's alignment."""
+    one_to_one_top_k: int = Field(7, ge=1, le=100)
+    """The anchors that each box picks in an NMS-free branch, before it keeps the best."""
+    one_to_many: tuple[Share, Share] = (0.8, 0.1)
+    """The one-to-many branch's share of an end-to-end head's loss, at the start of the run and at its end."""
+    anchor_box: NonNegativeFloat = 0.05
+    """The gain of the CIoU term, in an anchor-based head."""
+    objectness: NonNegativeFloat = 1.0
+    """The gain of the objectness term, in an anchor-based head."""

@@ -6,15 +6,18 @@ from pathlib import Path
 from detlab.cfg.shipped import shipped
 from detlab.cfg.yaml_files import read_yaml
 from detlab.models.detector import Detector
+from detlab.models.dialects import is_foreign, translate
 from detlab.models.spec import ModelSpec, resolve
 from detlab.utils.errors import DetlabError, suggest
 
-STANDARD_NAME = re.compile(r"(yolov?\d+)([nsmlx])((?:[-_].*)?)")  # family, scale, variant
+STANDARD_NAME = re.compile(r"(yolov?\d+)([nsmblx])((?:[-_].*)?)")  # family, scale, variant
 
 
 def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     """The spec of a shipped name (`yolov8n`) or a YAML file. `yolov8s-p2.yaml` also finds `yolov8-p2.yaml`."""
     path = Path(model)
+    if path.suffix.lower() in (".safetensors", ".pt"):
+        raise DetlabError(f"{model} holds weights, not a model's YAML. Pass it as --weights.")
     name = path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
     standard = STANDARD_NAME.fullmatch(name)
     names = [name, standard[1] + standard[3]] if standard else [name]
@@ -25,18 +28,22 @@ def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     found = next((file for file in candidates if file.is_file()), None)
     if found is None:
         raise DetlabError(f"'{model}' is neither a model file nor a shipped model. {suggest(name, shipped_models())}")
-    if found.suffix in (".safetensors", ".pt"):
-        raise DetlabError(f"{model} holds weights, not a model's YAML. Pass it as --weights.")
 
     document = read_yaml(found)
     if scale is None and standard and document.get("scales"):
         scale = standard[2]
+    if is_foreign(document):
+        return resolve(translate(document, str(model), scale), str(model))
     return resolve(document, str(model), scale)
 
 
 def shipped_models() -> list[str]:
     """Every shipped name, with its scale."""
-    return [name + scale for name, file in shipped("models").items() for scale in read_yaml(file).get("scales", [""])]
+    names = []
+    for name, file in shipped("models").items():
+        family, dash, variant = name.partition("-")
+        names += [family + scale + dash + variant for scale in read_yaml(file).get("scales", [""])]
+    return names
 
 
 def build_model(

@@ -5,18 +5,14 @@ import math
 from fnmatch import fnmatchcase
 from typing import Any, Self, cast
 
-import torch
 from torch import Tensor, nn
 
-from detlab.models.blocks.registry import BLOCKS, Feature
+from detlab.models.assembly import blaming, build_layers, check_shapes
 from detlab.models.heads.base import Head
-from detlab.models.registry import call, parameters_of
 from detlab.models.sites import Site
-from detlab.models.spec import IMAGE, REGIONS, Layer, ModelSpec
+from detlab.models.spec import IMAGE, REGIONS, ModelSpec
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.seeding import torch_seeded
-
-MAX_PARAMETERS = 1_000_000_000
 
 
 class Detector(nn.Module):
@@ -31,28 +27,21 @@ class Detector(nn.Module):
         self.class_names: tuple[str, ...] | None = None  # these two are known once it has been trained
         self.imgsz: int | None = None
 
-        with torch.device("meta"):
-            parameters = sum(parameter.numel() for parameter in _build_layers(spec, seed)[0].parameters())
-        if parameters > MAX_PARAMETERS:
-            raise DetlabError(f"{spec.source}: {parameters:,} parameters is over the limit of {MAX_PARAMETERS:,}.")
-        self.model, self.features = _build_layers(spec, seed)
-        self.stride = math.lcm(*(math.ceil(feature.stride) for feature in self.features))
+        self.model, self.features = build_layers(spec, seed)
+        sides = zip(self.features, (getattr(module, "side_multiple", 1) for module in self.model), strict=True)
+        self.stride = math.lcm(*(math.ceil(feature.stride) * multiple for feature, multiple in sides))
         self._read_later = {source for layer in spec.layers for source in layer.inputs if source != layer.index - 1}
-        self._takes_list = ["inputs" in parameters_of(BLOCKS[layer.block]) for layer in spec.layers]
-
-        for name, module in reversed(list(self.named_modules())):  # children first, so that a parent has the last word
-            if hasattr(module, "reset_parameters"):
-                with torch_seeded(seed, name):
-                    module.reset_parameters()
+        self._initialise(seed)
+        check_shapes(spec, self.model, self.features, self.stride)
         self._fill_sites(seed)
 
     def forward(self, images: Tensor) -> Any:
         outputs = {IMAGE: images}
-        for layer, module, takes_list in zip(self.spec.layers, self.model, self._takes_list, strict=True):
+        for layer, module in zip(self.spec.layers, self.model, strict=True):
             inputs = [outputs[source] for source in layer.inputs]
             if layer.index - 1 not in self._read_later:
                 del outputs[layer.index - 1]
-            outputs[layer.index] = output = module(inputs if takes_list else inputs[0])
+            outputs[layer.index] = output = module(inputs if layer.takes_list else inputs[0])
         return output
 
     def decode(self, predictions: Any) -> tuple[Tensor, Tensor]:
@@ -86,9 +75,17 @@ class Detector(nn.Module):
         """A copy for inference, with each BatchNorm folded into its convolution."""
         fused = copy.deepcopy(self).eval().requires_grad_(False)
         for module in list(fused.modules()):
-            if hasattr(module, "fuse"):
-                module.fuse()
+            if hasattr(type(module), "fuse"):
+                cast(Any, module).fuse()
         return fused
+
+    def _initialise(self, seed: int) -> None:
+        for layer, block in zip(self.spec.layers, self.model, strict=True):
+            modules = block.named_modules(prefix=f"model.{layer.index}")
+            for name, module in reversed(list(modules)):  # children first, so that a parent has the last word
+                if hasattr(module, "reset_parameters"):
+                    with blaming(self.spec, layer), torch_seeded(seed, name):
+                        module.reset_parameters()
 
     def _fill_sites(self, seed: int) -> None:
         sites = self.sites()
@@ -96,31 +93,4 @@ class Detector(nn.Module):
         chosen = {name: rule.activation for rule in self.spec.rules for name in self.select(rule.target, names)}
         for name, site in sites.items():
             with torch_seeded(seed, name):
-                site.fill(chosen[name])
-
-
-def _build_layers(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
-    modules = nn.ModuleList()
-    features = {IMAGE: Feature(3, 1, "the image")}
-    for layer in spec.layers:
-        inputs, stack = [features[source] for source in layer.inputs], []
-        try:
-            with torch_seeded(seed, layer.index):
-                for _ in range(layer.stacked):
-                    module, output = _build_block(layer, inputs, spec.classes)
-                    stack.append(module)
-                    inputs = [output]
-        except ValueError as error:
-            raise DetlabError(f"{spec.source}, {layer}: {error}.") from error
-        if isinstance(module, Head) != (layer.region == "head"):
-            raise DetlabError(f"{spec.source}, {layer}: `head` must be a detection head, and no other layer may be.")
-        modules.append(nn.Sequential(*stack) if layer.stacked > 1 else module)
-        features[layer.index] = output
-    return modules, [features[layer.index] for layer in spec.layers]
-
-
-def _build_block(layer: Layer, inputs: list[Feature], classes: int) -> tuple[nn.Module, Feature]:
-    channels, arguments = inputs[-1].channels, layer.arguments
-    module = call(BLOCKS[layer.block], arguments, channels=channels, inputs=inputs, classes=classes, activation=Site)
-    out, stride = getattr(module, "output", (arguments.get("out", channels), arguments.get("stride", 1)))
-    return module, Feature(out, inputs[-1].stride * stride, str(layer))
+                site.fill(chosen.get(name, site.native))

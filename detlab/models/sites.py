@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from detlab.models.activations import ACTIVATIONS
-from detlab.models.registry import bind, call
+from detlab.models.registry import SUPPLIED, bind, call, parameters_of
 from detlab.utils.errors import DetlabError
 
 MAX_TEXT = 500  # characters of one activation with its arguments
@@ -48,11 +48,12 @@ class Site(nn.Module):
     """A place in a network where the chosen activation runs. The detector fills it once it has a name."""
 
     activation: Activation
-    function: nn.Module
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.channels = channels
+        self.native = Activation("silu", {})  # what runs where no rule chooses
+        self.function: nn.Module = nn.Identity()
 
     def fill(self, activation: Activation) -> None:
         self.activation = activation
@@ -105,6 +106,16 @@ def parse_activation(text: str) -> Activation:
         if name == "leaky_relu" and not positional:
             keywords.setdefault("negative_slope", nn.LeakyReLU().negative_slope)
     return Activation(name, bind(name, ACTIVATIONS[name], positional, keywords))
+
+
+def activation_of(class_name: str, attributes: Mapping[str, Any]) -> Activation:
+    """The activation that another library's module stands for, from its class's name and its attributes."""
+    name = ACTIVATIONS.find(class_name)
+    settings = parameters_of(ACTIVATIONS[name]).keys() - SUPPLIED
+    keywords = {
+        key: value for key, value in attributes.items() if key in settings and isinstance(value, float | int | str)
+    }
+    return Activation(name, bind(name, ACTIVATIONS[name], (), keywords))
 
 
 def _literal(node: ast.expr) -> Any:

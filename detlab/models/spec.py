@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field
+from pydantic_core import to_jsonable_python
 
 from detlab.cfg.schema import Schema
-from detlab.models.blocks import conv, csp, pooling, routing  # noqa: F401
+from detlab.models.blocks import aggregation, pooling, resampling, routing, timm_backbone  # noqa: F401
 from detlab.models.blocks.registry import BLOCKS, Channels, Ratio, Repeats
-from detlab.models.heads import anchor_free  # noqa: F401
+from detlab.models.heads import anchor_based, anchor_free  # noqa: F401  (importing a block registers it)
 from detlab.models.registry import bind, parameters_of
 from detlab.models.sites import Rule, parse_activation, parse_rules
 from detlab.utils.errors import DetlabError, suggest
@@ -25,8 +27,8 @@ class Scale(Schema):
     width: Ratio = 1
     max_channels: Channels = 65_536
 
-    def channels(self, out: int) -> int:
-        return math.ceil(min(out, self.max_channels) * self.width / 8) * 8
+    def channels(self, out: int, multiple: int = 8) -> int:
+        return math.ceil(min(out, self.max_channels) * self.width / multiple) * multiple
 
     def repeats(self, repeats: int) -> int:
         return max(round(repeats * self.depth), 1) if repeats > 1 else 1
@@ -42,10 +44,11 @@ class Row(Schema):
     name: str | None = None
     repeats: Repeats = 1
     activation: str | None = None
+    at: dict[str, dict[str, Any]] = Field({})  # keys that change at some scales, as in {m l x: {c3k: true}}
 
 
 class ModelFile(Schema):
-    activation: str = "silu"
+    activation: str | None = None
     classes: int = Field(80, ge=1, le=MAX_CLASSES)
     scales: dict[str, Scale] = Field({})
     backbone: list[Any] = Field(min_length=1, max_length=MAX_LAYERS)
@@ -62,6 +65,10 @@ class Layer:
     inputs: tuple[int, ...]
     arguments: dict[str, Any]
     stacked: int  # copies in a row, of a block that takes no `repeats` itself
+
+    @cached_property
+    def takes_list(self) -> bool:
+        return "inputs" in parameters_of(BLOCKS[self.block])
 
     def __str__(self) -> str:
         return f"layer {self.index} ({self.block}{f' {self.name!r}' if self.name else ''})"
@@ -81,6 +88,16 @@ class ModelSpec:
         rules = self.rules if act is None else self.rules + parse_rules(act)
         return replace(self, rules=rules, classes=classes or self.classes)
 
+    def without_downloads(self) -> Self:
+        """The same network, for weights that are already at hand."""
+        layers = [
+            replace(layer, arguments=layer.arguments | {"pretrained": False})
+            if "pretrained" in layer.arguments
+            else layer
+            for layer in self.layers
+        ]
+        return replace(self, layers=tuple(layers))
+
     def to_document(self) -> dict[str, Any]:
         """The spec in the model format, which resolves to this spec again."""
         rows: dict[str, list[dict[str, Any]]] = {region: [] for region in REGIONS}
@@ -88,12 +105,12 @@ class ModelSpec:
             row: dict[str, Any] = {"block": layer.block}
             if layer.inputs != (layer.index - 1,):
                 row["from"] = [self._reference(layer, source) for source in layer.inputs]
-            row |= layer.arguments
+            row |= to_jsonable_python(layer.arguments)
             if layer.stacked > 1:
                 row["repeats"] = layer.stacked
             rows[layer.region].append(row | ({"name": layer.name} if layer.name else {}))
-        last_for_all = max(index for index, rule in enumerate(self.rules) if rule.target == "*")
-        activation = ",".join(map(str, self.rules[last_for_all:]))
+        last_for_all = max((index for index, rule in enumerate(self.rules) if rule.target == "*"), default=0)
+        activation = ",".join(map(str, self.rules[last_for_all:])) or None
         return {"activation": activation, "classes": self.classes, **rows, "head": rows["head"][0]}
 
     def _reference(self, layer: Layer, source: int) -> str | int:
@@ -107,35 +124,43 @@ def resolve(document: dict[str, Any], source: str, scale: str | None = None) -> 
     file = ModelFile.parse(document, source)
     place = source
     try:
-        chosen = _choose_scale(file.scales, scale)
-        rules = [*parse_rules("silu"), *parse_rules(file.activation)]
+        scale = choose_scale(file.scales, scale)
+        rules = [] if file.activation is None else [*parse_rules(file.activation)]
         layers: list[Layer] = []
         for region, rows in zip(REGIONS, (file.backbone, file.neck, [file.head]), strict=True):
             for content in rows:
                 place = f"{source}, layer {len(layers)} (in the {region})"
-                row = Row.parse(content)
+                row = _row_at(content, scale, file.scales)
                 if row.activation is not None:
                     rules.append(Rule(f"model.{len(layers)}", parse_activation(row.activation)))
-                layers.append(_resolve_row(row, region, layers, chosen))
+                layers.append(_resolve_row(row, region, layers, file.scales[scale] if scale else None))
     except DetlabError as error:
         raise DetlabError(f"{place}: {error}") from error
     return ModelSpec(source, file.classes, tuple(layers), tuple(rules))
 
 
-def _choose_scale(scales: dict[str, Scale], name: str | None) -> Scale | None:
+def choose_scale(scales: dict[str, Scale], name: str | None) -> str | None:
+    """The scale that was asked for, or the only one, or None for a file without scales."""
     if name is None and len(scales) > 1:
         raise DetlabError(f"it has the scales {', '.join(scales)}. Choose one with --scale.")
     if name is not None and name not in scales:
         raise DetlabError(f"there is no scale '{name}'. {suggest(name, scales) or 'It has one size only.'}")
-    return scales[name] if name else next(iter(scales.values()), None)
+    return name or next(iter(scales), None)
+
+
+def _row_at(content: Any, scale: str | None, scales: dict[str, Scale]) -> Row:
+    for names, changes in Row.parse(content).at.items():
+        if scale in [choose_scale(scales, name) for name in names.split()]:
+            content = content | changes
+    return Row.parse(content)
 
 
 def _resolve_row(row: Row, region: str, earlier: list[Layer], scale: Scale | None) -> Layer:
     block = BLOCKS.find(row.block)
     parameters = parameters_of(BLOCKS[block])
     written = row.model_extra or {}
-    for key in written.keys() - parameters.keys():
-        known = {"from", "name", "repeats", "activation", *parameters} - {"channels", "inputs", "classes"}
+    for key in (key for key in written if key not in parameters):
+        known = {"from", "name", "repeats", "activation", "at", *parameters} - {"channels", "inputs", "classes"}
         raise DetlabError(f"{block} has no argument '{key}'. {suggest(key, sorted(known))}")
 
     repeats = scale.repeats(row.repeats) if scale else row.repeats

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from detlab.cfg.schema import Schema
 from detlab.models.detector import Detector
+from detlab.models.foreign_weights import read_foreign
 from detlab.models.spec import resolve
 from detlab.utils.errors import DetlabError
 from detlab.utils.tensor_files import read_tensors, write_tensors
@@ -27,34 +28,68 @@ def save_weights(path: Path, model: Detector) -> None:
 
 
 def load_weights(path: Path) -> Detector:
-    """The detector that a file holds, in evaluation mode, on the CPU."""
-    tensors, content = read_tensors(path, "weights", version=1)
-    header = Header.parse(content, str(path))
-    model = Detector(resolve(header.model, str(path)))
-    model.class_names, model.imgsz = header.class_names, header.imgsz
+    """The detector in a file of ours, or in a `.pt` of YOLOv5 or Ultralytics, in evaluation mode, on the CPU."""
+    if path.suffix.lower() in (".pt", ".pth"):
+        model, tensors = read_foreign(path)
+    else:
+        tensors, content = read_tensors(path, "weights", version=1)
+        header = Header.parse(content, str(path))
+        model = Detector(resolve(header.model, str(path)).without_downloads())
+        model.class_names, model.imgsz = header.class_names, header.imgsz
     _load_strictly(model, tensors, str(path))
     return model.eval()
 
 
 def transfer(source: Detector, target: Detector) -> list[str]:
-    """Start `target` from the weights of `source`, and return the names of the tensors that keep their initial values.
+    """Start `target` from the weights of `source`, and name the tensors that keep initial values, wholly or in part.
 
-    Only the head (for other classes) and the sites whose activation differs may be left out.
+    Those are the sites whose activation differs, and what serves new classes. A class keeps its output if both models
+    have its name in `class_names`; without names, if they have as many classes.
     """
     given, wanted = source.state_dict(), target.state_dict()
     before = source.site_activations()
     changed = tuple(f"{site}." for site, name in target.site_activations().items() if before.get(site) != name)
-    dropped = tuple(f"{site}." for site in before)
-    head = f"model.{len(target.model) - 1}."
-    new_classes = source.spec.classes != target.spec.classes
+    fresh = {name: tensor for name, tensor in wanted.items() if name.startswith(changed)}
+    reset = list(fresh)
 
-    reset = [name for name in wanted if name.startswith(changed)]
-    if new_classes:
-        in_head = (name for name in wanted if name.startswith(head) and name in given and name not in reset)
-        reset += [name for name in in_head if given[name].shape != wanted[name].shape]
-    kept = {name: tensor for name, tensor in given.items() if name in wanted or not name.startswith(dropped)}
-    _load_strictly(target, kept | {name: wanted[name] for name in reset}, source.spec.source)
+    origins = _class_origins(source, target)
+    if origins != {index: index for index in range(source.spec.classes)} or source.spec.classes != target.spec.classes:
+        head = f"model.{len(target.model) - 1}."
+        in_head = (name for name in wanted if name.startswith(head) and name in given and name not in fresh)
+        fresh |= {name: wanted[name] for name in in_head if given[name].shape != wanted[name].shape}
+        carried = _carry_classes(source, target, origins)
+        reset = [name for name in fresh | carried if name not in carried or len(origins) < target.spec.classes]
+        fresh |= carried
+
+    sites = tuple(f"{site}." for site in before)
+    kept = {name: tensor for name, tensor in given.items() if name in wanted or not name.startswith(sites)}
+    _load_strictly(target, kept | fresh, source.spec.source)
     return reset
+
+
+def _class_origins(source: Detector, target: Detector) -> dict[int, int]:
+    """For each class of `target` that `source` knows, its index there."""
+    if source.class_names and target.class_names:
+        known = {name.casefold(): index for index, name in enumerate(source.class_names)}
+        names = (name.casefold() for name in target.class_names)
+        return {index: known[name] for index, name in enumerate(names) if name in known}
+    return {index: index for index in range(target.spec.classes) if source.spec.classes == target.spec.classes}
+
+
+def _carry_classes(source: Detector, target: Detector, origins: dict[int, int]) -> dict[str, Tensor]:
+    """The target's class outputs, with the source's rows for the known classes and for what is no class."""
+    names = {module: name for name, module in target.named_modules()}
+    carried = {}
+    for (old, old_rows), (new, new_rows) in zip(*(m.head.class_rows().items() for m in (source, target)), strict=False):
+        others = new_rows.shape[1] - target.spec.classes
+        alike = old.get_parameter("weight").shape[1:] == new.get_parameter("weight").shape[1:]
+        if alike and (len(old_rows), old_rows.shape[1] - source.spec.classes) == (len(new_rows), others):
+            to = new_rows[:, [*range(others), *(others + index for index in origins)]]
+            origin = old_rows[:, [*range(others), *(others + index for index in origins.values())]]
+            for key, tensor in new.state_dict().items():
+                carried[f"{names[new]}.{key}"] = rows = tensor.clone()
+                rows[to] = old.get_parameter(key).detach()[origin].to(rows)
+    return carried
 
 
 def _load_strictly(model: Detector, tensors: dict[str, Tensor], source: str) -> None:

@@ -1,14 +1,24 @@
-"""Convolution, BatchNorm, activation: the unit that the other blocks are made of."""
+"""Convolution, BatchNorm, activation: the unit that the other blocks are made of, and its close relatives."""
 
+import math
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from detlab.models.blocks.registry import Channels, Kernel, Stride, register_block
+from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, register_block
 from detlab.models.sites import ActivationFactory
+
+
+def batch_norm(channels: int) -> nn.BatchNorm2d:
+    return nn.BatchNorm2d(channels, eps=0.001, momentum=0.03)
 
 
 @register_block("Conv")
 class Conv(nn.Module):
+    """Convolution, BatchNorm and, unless it is `linear`, the activation."""
+
     def __init__(
         self,
         channels: int,
@@ -16,13 +26,18 @@ class Conv(nn.Module):
         kernel: Kernel = 1,
         stride: Stride = 1,
         groups: Channels = 1,
+        dilation: Stride = 1,
+        padding: Padding | None = None,
         linear: bool = False,
         *,
         activation: ActivationFactory,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, out, kernel, stride, padding=(kernel - 1) // 2, groups=groups, bias=False)
-        self.bn: nn.Module = nn.BatchNorm2d(out, eps=0.001, momentum=0.03)
+        if not (channels and out):
+            raise ValueError("a convolution inside it has no channels; raise `out` or `expansion`")
+        padding = dilation * (kernel - 1) // 2 if padding is None else padding
+        self.conv = nn.Conv2d(channels, out, kernel, stride, padding, dilation, groups, bias=False)
+        self.bn: nn.Module = batch_norm(out)
         self.act = nn.Identity() if linear else activation(out)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,3 +47,79 @@ class Conv(nn.Module):
         """Fold the BatchNorm into the convolution, for inference."""
         if isinstance(self.bn, nn.BatchNorm2d):
             self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
+
+
+@register_block("DWConv")
+def depthwise(
+    channels: int,
+    out: Channels,
+    kernel: Kernel = 1,
+    stride: Stride = 1,
+    linear: bool = False,
+    *,
+    activation: ActivationFactory,
+) -> Conv:
+    """A Conv with as many groups as its channels allow."""
+    return Conv(channels, out, kernel, stride, math.gcd(channels, out), linear=linear, activation=activation)
+
+
+@register_block("GhostConv")
+class GhostConv(nn.Module):
+    """Half of the channels by a convolution, and the other half cheaply from those (GhostNet)."""
+
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        kernel: Kernel = 1,
+        stride: Stride = 1,
+        linear: bool = False,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels, out // 2, kernel, stride, linear=linear, activation=activation)
+        self.cv2 = depthwise(out // 2, out // 2, 5, linear=linear, activation=activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.cv1(x)
+        return torch.cat([y, self.cv2(y)], dim=1)
+
+
+class ParallelConvs(nn.Module):
+    """The activation of a sum of linear Convs, largest kernel first, which fuse into one (RepVGG)."""
+
+    def __init__(self, act: nn.Module, **branches: Conv) -> None:
+        super().__init__()
+        for name, branch in branches.items():
+            self.add_module(name, branch)
+        self.branch_names, self.act = list(branches), act
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *others = (getattr(self, name)(x) for name in self.branch_names)
+        return self.act(sum(others, first))
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        large = getattr(self, self.branch_names[0])
+        large.fuse()
+        while len(self.branch_names) > 1:
+            small = getattr(self, name := self.branch_names.pop())
+            small.fuse()
+            margin = (large.conv.kernel_size[0] - small.conv.kernel_size[0]) // 2
+            large.conv.weight += F.pad(small.conv.weight, [margin] * 4)
+            large.conv.bias += small.conv.bias
+            delattr(self, name)
+
+
+@register_block("RepConv")
+def rep_conv(channels: int, out: Channels, stride: Stride = 1, *, activation: ActivationFactory) -> ParallelConvs:
+    """A 3×3 and a 1×1 convolution side by side."""
+    large, small = (Conv(channels, out, kernel, stride, linear=True, activation=activation) for kernel in (3, 1))
+    return ParallelConvs(activation(out), conv1=large, conv2=small)
+
+
+def large_depthwise(channels: int, activation: ActivationFactory) -> ParallelConvs:
+    """A 7×7 and a 3×3 depthwise convolution side by side."""
+    large, small = (depthwise(channels, channels, kernel, linear=True, activation=activation) for kernel in (7, 3))
+    return ParallelConvs(activation(channels), conv=large, conv1=small)

@@ -1,64 +1,106 @@
-"""Bottlenecks, and the cross-stage partial blocks that chain them."""
+"""Cross-stage partial blocks: half of the channels pass through a run of units, and half go around it."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from detlab.models.blocks.conv import Conv
+from detlab.models.blocks.bottlenecks import bottleneck, ghost_bottleneck
+from detlab.models.blocks.conv import Conv, batch_norm
 from detlab.models.blocks.registry import Channels, Kernel, Ratio, Repeats, register_block
 from detlab.models.sites import ActivationFactory
 
 
-@register_block("Bottleneck")
-class Bottleneck(nn.Module):
-    """Two convolutions, added to their input where `shortcut` is on and the channels allow."""
+class CrossStage(nn.Module):
+    """One Conv into the `units`, one around them, and a third that merges the two."""
 
     def __init__(
-        self,
-        channels: int,
-        out: Channels,
-        shortcut: bool = True,
-        first_kernel: Kernel = 3,
-        expansion: Ratio = 0.5,
-        *,
-        activation: ActivationFactory,
+        self, channels: int, out: int, hidden: int, units: Iterable[nn.Module], activation: ActivationFactory
     ) -> None:
         super().__init__()
-        hidden = int(out * expansion)
-        self.cv1 = Conv(channels, hidden, first_kernel, activation=activation)
-        self.cv2 = Conv(hidden, out, 3, activation=activation)
-        self.shortcut = shortcut and channels == out
+        self.cv1 = Conv(channels, hidden, activation=activation)
+        self.m = nn.Sequential(*units)
+        self.cv2 = Conv(channels, hidden, activation=activation)
+        self.cv3 = Conv(2 * hidden, out, activation=activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.cv2(self.cv1(x))
-        return x + y if self.shortcut else y
+        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], dim=1))
 
 
-@register_block("C2f")
-class C2f(nn.Module):
-    """Split in two, pass one half down a chain of bottlenecks, and merge both halves with every link's output."""
+@register_block("C3")
+def c3(
+    channels: int,
+    out: Channels,
+    repeats: Repeats = 1,
+    shortcut: bool = True,
+    first_kernel: Kernel = 1,
+    expansion: Ratio = 0.5,
+    *,
+    activation: ActivationFactory,
+) -> CrossStage:
+    """A cross stage of bottlenecks. With a `first_kernel` of 3 it is known as C3k."""
+    hidden = int(out * expansion)
+    units = (bottleneck(hidden, hidden, shortcut, first_kernel, 1, activation=activation) for _ in range(repeats))
+    return CrossStage(channels, out, hidden, units, activation)
+
+
+@register_block("C3Ghost")
+def c3_ghost(channels: int, out: Channels, repeats: Repeats = 1, *, activation: ActivationFactory) -> CrossStage:
+    """A cross stage of Ghost bottlenecks."""
+    units = (ghost_bottleneck(out // 2, activation) for _ in range(repeats))
+    return CrossStage(channels, out, out // 2, units, activation)
+
+
+@register_block("C2")
+class C2(nn.Module):
+    """C3 with one Conv, split in two, in place of the first two."""
 
     def __init__(
         self,
         channels: int,
         out: Channels,
         repeats: Repeats = 1,
-        shortcut: bool = False,
-        expansion: Ratio = 0.5,
+        shortcut: bool = True,
         *,
         activation: ActivationFactory,
     ) -> None:
         super().__init__()
-        hidden = int(out * expansion)
+        hidden = out // 2
         self.cv1 = Conv(channels, 2 * hidden, activation=activation)
-        self.m = nn.ModuleList(
-            Bottleneck(hidden, hidden, shortcut, expansion=1, activation=activation) for _ in range(repeats)
+        self.m = nn.Sequential(
+            *(bottleneck(hidden, hidden, shortcut, 3, 1, activation=activation) for _ in range(repeats))
         )
-        self.cv2 = Conv((2 + repeats) * hidden, out, activation=activation)
+        self.cv2 = Conv(2 * hidden, out, activation=activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        pieces = [self.cv1(x)]
-        latest = pieces[0].chunk(2, dim=1)[1]
-        for link in self.m:
-            latest = link(latest)
-            pieces.append(latest)
-        return self.cv2(torch.cat(pieces, dim=1))
+        through, around = self.cv1(x).chunk(2, dim=1)
+        return self.cv2(torch.cat([self.m(through), around], dim=1))
+
+
+@register_block("BottleneckCSP")
+class BottleneckCSP(nn.Module):
+    """C3's predecessor. Both paths end in bare convolutions, and share one BatchNorm and activation."""
+
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        repeats: Repeats = 1,
+        shortcut: bool = True,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__()
+        hidden = out // 2
+        self.cv1 = Conv(channels, hidden, activation=activation)
+        self.m = nn.Sequential(
+            *(bottleneck(hidden, hidden, shortcut, 1, 1, activation=activation) for _ in range(repeats))
+        )
+        self.cv3 = nn.Conv2d(hidden, hidden, 1, bias=False)
+        self.cv2 = nn.Conv2d(channels, hidden, 1, bias=False)
+        self.bn, self.act = batch_norm(2 * hidden), activation(2 * hidden)
+        self.cv4 = Conv(2 * hidden, out, activation=activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = torch.cat([self.cv3(self.m(self.cv1(x))), self.cv2(x)], dim=1)
+        return self.cv4(self.act(self.bn(joined)))

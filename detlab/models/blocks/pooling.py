@@ -1,6 +1,7 @@
 """Spatial pyramid pooling."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detlab.models.blocks.conv import Conv
@@ -8,21 +9,71 @@ from detlab.models.blocks.registry import Channels, Kernel, Repeats, register_bl
 from detlab.models.sites import ActivationFactory
 
 
-@register_block("SPPF")
-class SPPF(nn.Module):
-    """Chained max pools, each widening the view of the last, merged with their input."""
+def _pool(x: Tensor, kernel: int) -> Tensor:
+    return F.max_pool2d(x, kernel, stride=1, padding=kernel // 2)
+
+
+def _pyramid(x: Tensor, kernel: int, pools: int) -> Tensor:
+    """`x` joined with chained max pools, each widening the view of the last."""
+    pieces = [x]
+    for _ in range(pools):
+        pieces.append(_pool(pieces[-1], kernel))
+    return torch.cat(pieces, dim=1)
+
+
+@register_block("SPP")
+class SPP(nn.Module):
+    """Max pools of several sizes side by side, merged with their input."""
 
     def __init__(
-        self, channels: int, out: Channels, kernel: Kernel = 5, pools: Repeats = 3, *, activation: ActivationFactory
+        self, channels: int, out: Channels, kernels: tuple[Kernel, ...] = (5, 9, 13), *, activation: ActivationFactory
     ) -> None:
         super().__init__()
         self.cv1 = Conv(channels, channels // 2, activation=activation)
-        self.pool = nn.MaxPool2d(kernel, stride=1, padding=kernel // 2)
-        self.cv2 = Conv(channels // 2 * (pools + 1), out, activation=activation)
-        self.pools = pools
+        self.cv2 = Conv(channels // 2 * (len(kernels) + 1), out, activation=activation)
+        self.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        pieces = [self.cv1(x)]
-        for _ in range(self.pools):
-            pieces.append(self.pool(pieces[-1]))
-        return self.cv2(torch.cat(pieces, dim=1))
+        x = self.cv1(x)
+        return self.cv2(torch.cat([x, *(_pool(x, kernel) for kernel in self.kernels)], dim=1))
+
+
+@register_block("SPPF")
+class SPPF(nn.Module):
+    """SPP by chained pools. `linear` leaves out the first Conv's activation."""
+
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        kernel: Kernel = 5,
+        pools: Repeats = 3,
+        shortcut: bool = False,
+        linear: bool = False,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels, channels // 2, linear=linear, activation=activation)
+        self.cv2 = Conv(channels // 2 * (pools + 1), out, activation=activation)
+        self.kernel, self.pools, self.shortcut = kernel, pools, shortcut and channels == out
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.cv2(_pyramid(self.cv1(x), self.kernel, self.pools))
+        return x + y if self.shortcut else y
+
+
+@register_block("SPPELAN")
+class SPPELAN(nn.Module):
+    """SPPF with a `hidden` width of its own (YOLOv9)."""
+
+    def __init__(
+        self, channels: int, out: Channels, hidden: Channels, kernel: Kernel = 5, *, activation: ActivationFactory
+    ) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels, hidden, activation=activation)
+        self.cv5 = Conv(4 * hidden, out, activation=activation)
+        self.kernel = kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv5(_pyramid(self.cv1(x), self.kernel, pools=3))

@@ -13,6 +13,8 @@ Registered = TypeVar("Registered", bound=Factory)
 
 Channels = Annotated[int, Field(ge=1, le=65_536)]
 Repeats = Annotated[int, Field(ge=1, le=256)]
+Count = Annotated[int, Field(ge=0, le=256)]
+Padding = Annotated[int, Field(ge=0, le=63)]
 Kernel = Annotated[int, Field(ge=1, le=63)]
 Stride = Annotated[int, Field(ge=1, le=64)]
 Ratio = Annotated[float, Field(gt=0, le=16)]
@@ -25,10 +27,11 @@ class Feature:
     channels: int
     stride: float
     source: str  # the layer, for messages
+    levels: tuple["Feature", ...] = ()  # of a backbone that gives several maps; the fields above are the last one's
 
 
 def register_block(name: str) -> Callable[[Registered], Registered]:
-    """Make an `nn.Module` class available to model files as `block: name`.
+    """Make an `nn.Module` class, or a function that returns a module, available to model files as `block: name`.
 
     The builder supplies the parameters that the constructor names: `channels` (of its one input) or `inputs` (a
     `Feature` for each of several, which `forward` then gets as a list), `classes`, and `activation`, the factory to
@@ -38,7 +41,8 @@ def register_block(name: str) -> Callable[[Registered], Registered]:
     - `repeats` follows the scale's depth. A block without it is stacked that many times.
     - `stride` multiplies the input's stride.
 
-    A block with another rule sets the attribute `output` to its own `(channels, stride factor)`.
+    A block with another rule sets the attribute `output` to its own `(channels, stride factor)`, or to a list of
+    those if it gives a list of maps. `side_multiple` is a number of cells that its input's sides must be multiples of.
     """
 
     def register(block: Registered) -> Registered:

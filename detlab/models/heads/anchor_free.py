@@ -129,7 +129,9 @@ class Detect(Head):
             for level, (box_output, class_output) in enumerate(zip(_last(boxes), _last(classes), strict=True)):
                 distances = distance_biases(sizes[levels == level] / self.strides[level], self.bins)
                 box_output.get_parameter("bias").copy_(torch.from_numpy(distances).flatten())
-                class_output.get_parameter("bias").copy_(torch.from_numpy(logit(rates[level] * targets)))
+                class_output.get_parameter("bias").copy_(
+                    torch.from_numpy(logit((rates[level] * targets).clip(max=0.5)))
+                )
 
     def outputs(self) -> list[nn.Module]:
         return [output for pair in self._pairs() for branch in pair for output in _last(branch)]

@@ -44,5 +44,5 @@ def distance_biases(sizes: Floats, bins: int) -> Floats:
 
 
 def logit(chances: Floats) -> Floats:
-    chances = chances.clip(1e-7, 0.5)
+    chances = chances.clip(1e-7, 1 - 1e-5)
     return np.log(chances / (1 - chances))

@@ -1,22 +1,22 @@
-"""The loss of the anchor-free head: CIoU and distribution focal loss at the assigned anchors, and BCE everywhere."""
+"""The losses of the anchor-free head: CIoU and the sides' distances at the assigned anchors, and BCE everywhere."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from detlab.cfg.loss import Loss
-from detlab.models.heads.anchor_free import Detect, Predictions, decode_boxes
+from detlab.models.heads.anchor_free import Detect, DualPredictions, Predictions, decode_boxes
 from detlab.training.losses.assigner import TaskAlignedAssigner
 from detlab.training.losses.targets import Targets, complete_iou
 
 
 class AnchorFreeLoss:
-    terms: tuple[str, ...] = ("box", "class", "dfl")
-
-    def __init__(self, head: Detect, settings: Loss) -> None:
+    def __init__(self, head: Detect, settings: Loss, one_to_one: bool = False) -> None:
         self.settings = settings
+        self.terms: tuple[str, ...] = ("box", "class", "dfl" if head.bins > 1 else "l1")
+        top_k = settings.one_to_one_top_k if one_to_one else settings.top_k
         second_stride = sorted(head.strides)[:2][-1]
-        self.assign = TaskAlignedAssigner(settings.top_k, settings.alpha, settings.beta, least_side=second_stride)
+        self.assign = TaskAlignedAssigner(top_k, settings.alpha, settings.beta, second_stride, one_to_one)
 
     def __call__(self, predictions: Predictions, targets: Targets, progress: Tensor) -> Tensor:
         box_logits, class_logits, centres, strides = predictions
@@ -27,15 +27,33 @@ class AnchorFreeLoss:
         wanted = class_logits.flatten().index_select(0, anchors * class_logits.shape[-1] + targets.labels[owners])
         classes = F.softplus(class_logits.float()).sum() - (weights * wanted.float()).sum()
 
+        image_size = centres[-1] + strides[-1] / 2  # the far corner of the last cell
         logits, cells = box_logits.flatten(0, 1).index_select(0, anchors).float(), anchors % len(centres)
         centres, strides, truth = centres[cells], strides[cells], targets.boxes[owners]
         box = 1 - complete_iou((decode_boxes(logits, centres, strides) / strides).T, (truth / strides).T)
         distances = torch.cat([centres - truth[:, :2], truth[:, 2:] - centres], dim=1) / strides
-        dfl = distribution_focal_loss(logits, distances).mean(dim=1)
+        if logits.shape[-1] > 1:
+            sides = distribution_focal_loss(logits, distances).mean(dim=1)
+        else:
+            sides = ((logits.squeeze(-1) - distances).abs() * strides / image_size.repeat(2)).mean(dim=1)
 
         gains = self.settings
-        terms = gains.box * (weights * box).sum(), gains.cls * classes, gains.dfl * (weights * dfl).sum()
+        terms = gains.box * (weights * box).sum(), gains.cls * classes, gains.dfl * (weights * sides).sum()
         return torch.stack(terms) / weights.sum().clamp(min=1)
+
+
+class EndToEndLoss:
+    """Both branches' losses, with the weight moving from the one-to-many branch to the one-to-one over the run."""
+
+    def __init__(self, head: Detect, settings: Loss) -> None:
+        self.one_to_many, self.one_to_one = AnchorFreeLoss(head, settings), AnchorFreeLoss(head, settings, True)
+        self.terms = self.one_to_one.terms
+        self.first_share, self.last_share = settings.one_to_many
+
+    def __call__(self, predictions: DualPredictions, targets: Targets, progress: Tensor) -> Tensor:
+        share = self.first_share + (self.last_share - self.first_share) * progress
+        one_to_many = self.one_to_many(predictions.one_to_many, targets, progress)
+        return share * one_to_many + (1 - share) * self.one_to_one(predictions.one_to_one, targets, progress)
 
 
 def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:

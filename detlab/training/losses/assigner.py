@@ -26,6 +26,7 @@ class TaskAlignedAssigner:
     alpha: float
     beta: float
     least_side: float  # a smaller box takes anchors from this wide around its centre, or it might contain none
+    one_to_one: bool = False  # once the contests are settled, each box keeps its best anchor alone
 
     @torch.no_grad()
     def __call__(self, boxes: Tensor, class_logits: Tensor, centres: Tensor, targets: Targets) -> Assignment:
@@ -41,6 +42,10 @@ class TaskAlignedAssigner:
 
         overlap = complete_iou(boxes.flatten(0, 1)[anchors].T, targets.boxes[owners].T).clamp(min=0) * kept
         alignment = self._alignment(class_logits.flatten(0, 1)[anchors, targets.labels[owners]], overlap)
+        if self.one_to_one:
+            best = kept & (alignment == _largest(alignment, owners, len(picks)))
+            best &= order == _largest(torch.where(best, order, 0), owners, len(picks))
+            overlap, alignment = overlap * best, alignment * best
         best_overlap, best_alignment = (_largest(values, owners, len(picks)) for values in (overlap, alignment))
         return Assignment(anchors, owners, alignment * best_overlap / (best_alignment + 1e-9))
 

@@ -1,13 +1,18 @@
 """What the training step minimises, and the choice of loss that suits a detector's head."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from detlab.cfg.loss import Loss
 from detlab.models.detector import Detector
-from detlab.training.losses.anchor_free import AnchorFreeLoss
+from detlab.models.heads.anchor_based import AnchorDetect
+from detlab.models.heads.anchor_free import Detect
+from detlab.models.heads.base import Head
+from detlab.training.losses.anchor_based import AnchorBasedLoss
+from detlab.training.losses.anchor_free import AnchorFreeLoss, EndToEndLoss
 from detlab.training.losses.targets import Targets
+from detlab.utils.errors import DetlabError
 
 
 class Objective(Protocol):
@@ -22,10 +27,26 @@ class Objective(Protocol):
     def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor: ...
 
 
+class HeadLoss(Protocol):
+    """As `Objective`, from the head's predictions."""
+
+    terms: tuple[str, ...]
+
+    def __call__(self, predictions: Any, targets: Targets, progress: Tensor) -> Tensor: ...
+
+
+def loss_for(head: Head, settings: Loss) -> HeadLoss:
+    if isinstance(head, AnchorDetect):
+        return AnchorBasedLoss(head, settings)
+    if isinstance(head, Detect):
+        return EndToEndLoss(head, settings) if head.end_to_end else AnchorFreeLoss(head, settings)
+    raise DetlabError(f"There is no loss for the head {type(head).__name__}. Derive it from Detect or AnchorDetect.")
+
+
 class DetectionObjective:
     def __init__(self, model: Detector, settings: Loss) -> None:
         self.model = model
-        self.loss = AnchorFreeLoss(model.head, settings)
+        self.loss = loss_for(model.head, settings)
         self.terms = self.loss.terms
 
     def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor:

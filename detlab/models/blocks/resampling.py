@@ -1,0 +1,96 @@
+"""Blocks that change the resolution."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detlab.models.blocks.conv import Conv, depthwise
+from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, register_block
+from detlab.models.sites import ActivationFactory
+
+
+@register_block("Upsample")
+class Upsample(nn.Upsample):
+    """Enlarge by `factor`."""
+
+    def __init__(self, channels: int, factor: Stride = 2, mode: Literal["nearest", "bilinear"] = "nearest") -> None:
+        super().__init__(scale_factor=factor, mode=mode)
+        self.output = channels, 1 / factor
+
+
+@register_block("ConvTranspose")
+class ConvTranspose(nn.ConvTranspose2d):
+    """Enlarge by `factor` with learnt weights. It is linear."""
+
+    def __init__(self, channels: int, out: Channels, factor: Stride = 2) -> None:
+        super().__init__(channels, out, factor, factor)
+        self.output = out, 1 / factor
+
+
+@register_block("MaxPool")
+def max_pool(kernel: Kernel = 2, stride: Stride = 2, padding: Padding = 0) -> nn.Module:
+    return nn.MaxPool2d(kernel, stride, padding)
+
+
+@register_block("Pad")
+def pad(sides: tuple[Padding, Padding, Padding, Padding]) -> nn.Module:
+    """Zeros on the left, right, top and bottom."""
+    return nn.ZeroPad2d(sides)
+
+
+@register_block("Focus")
+class Focus(nn.Module):
+    """Halve the resolution by stacking each 2×2 square of pixels as channels, then a Conv."""
+
+    def __init__(self, channels: int, out: Channels, kernel: Kernel = 1, *, activation: ActivationFactory) -> None:
+        super().__init__()
+        self.conv = Conv(4 * channels, out, kernel, activation=activation)
+        self.output = out, 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], dim=1))
+
+
+@register_block("SCDown")
+class SCDown(nn.Module):
+    """Change the channels with a 1×1 Conv, and only then the resolution, with a linear depthwise one (YOLOv10)."""
+
+    def __init__(
+        self, channels: int, out: Channels, kernel: Kernel = 3, stride: Stride = 2, *, activation: ActivationFactory
+    ) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels, out, activation=activation)
+        self.cv2 = depthwise(out, out, kernel, stride, linear=True, activation=activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv2(self.cv1(x))
+
+
+@register_block("AConv")
+class AConv(nn.Module):
+    """Blur, then halve the resolution with a Conv (YOLOv9)."""
+
+    def __init__(self, channels: int, out: Channels, *, activation: ActivationFactory) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels, out, 3, 2, activation=activation)
+        self.output = out, 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv1(F.avg_pool2d(x, 2, stride=1))
+
+
+@register_block("ADown")
+class ADown(nn.Module):
+    """Blur, then halve the resolution: half of the channels with a Conv, and half with a max pool (YOLOv9)."""
+
+    def __init__(self, channels: int, out: Channels, *, activation: ActivationFactory) -> None:
+        super().__init__()
+        self.cv1 = Conv(channels // 2, out // 2, 3, 2, activation=activation)
+        self.cv2 = Conv(channels // 2, out // 2, activation=activation)
+        self.output = out, 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = F.avg_pool2d(x, 2, stride=1).chunk(2, dim=1)
+        return torch.cat([self.cv1(first), self.cv2(F.max_pool2d(second, 3, stride=2, padding=1))], dim=1)

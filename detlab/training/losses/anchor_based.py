@@ -1,0 +1,72 @@
+"""The loss of the anchor-based head: CIoU and classes at the anchors that match a box, and objectness everywhere."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detlab.cfg.loss import Loss
+from detlab.models.heads.anchor_based import AnchorDetect, AnchorPredictions, decode_offsets
+from detlab.models.heads.anchors import MAX_RATIO
+from detlab.training.losses.targets import Targets, complete_iou
+
+THREE_LEVELS = 4.0, 1.0, 0.4  # the weights of objectness, from the finest level
+OTHER_LEVELS = 4.0, 1.0, 0.25, 0.06, 0.02
+
+
+class AnchorBasedLoss:
+    terms: tuple[str, ...] = ("box", "class", "objectness")
+
+    def __init__(self, head: AnchorDetect, settings: Loss) -> None:
+        self.head, self.settings = head, settings
+        weights = THREE_LEVELS if len(head.strides) == 3 else OTHER_LEVELS
+        self.balance = [weights[min(sorted(head.strides).index(stride), len(weights) - 1)] for stride in head.strides]
+
+    def __call__(self, predictions: AnchorPredictions, targets: Targets, progress: Tensor) -> Tensor:
+        grids, gains = predictions.grids, self.settings
+        levels = predictions.logits.split([rows * columns for rows, columns in grids], dim=1)
+        terms = [self._level(index, logits, grids[index], targets) for index, logits in enumerate(levels)]
+        box, classes, objectness = torch.stack(terms).sum(dim=0) * 3 / len(levels)
+
+        # The gains were tuned for three levels, 80 classes and 640 px.
+        area = grids[0][0] * grids[0][1] * (self.head.strides[0] / 640) ** 2
+        class_gain = gains.cls * self.head.classes / 80
+        return torch.stack([gains.anchor_box * box, class_gain * classes, gains.objectness * area * objectness])
+
+    def _level(self, index: int, logits: Tensor, grid: tuple[int, int], targets: Targets) -> Tensor:
+        """The three terms of one level's `logits` [B, cells, K, 5 + C]. Each box has 3 × K candidates."""
+        anchors, boxes = self.head.anchors[index].float(), targets.boxes / self.head.strides[index]
+        ratios = (boxes[:, None, 2:] - boxes[:, None, :2]) / anchors
+        fits = ((ratios < MAX_RATIO) & (ratios > 1 / MAX_RATIO)).all(dim=-1)  # [T, K]; padding fits none
+        cells, usable = _nearest_cells((boxes[:, :2] + boxes[:, 2:]) / 2, grid)
+        matched = (usable[:, :, None] & fits[:, None]).float()  # [T, 3, K]
+
+        places = ((targets.images[:, None] * grid[0] + cells[..., 1]) * grid[1] + cells[..., 0]).flatten()
+        chosen = logits.flatten(0, 1).index_select(0, places).unflatten(0, (-1, 3)).float()  # [T, 3, K, 5 + C]
+        truth = boxes[:, None, None] - (cells + 0.5).repeat(1, 1, 2)[:, :, None]
+        overlap = complete_iou(decode_offsets(chosen[..., :4], anchors).movedim(-1, 0), truth.movedim(-1, 0))
+
+        # BCE(logit, target) is softplus(logit) − target·logit, so no one-hot targets are needed.
+        wanted = chosen.gather(-1, (5 + targets.labels)[:, None, None, None].expand(*matched.shape, 1)).squeeze(-1)
+        classes = (F.softplus(chosen[..., 5:]).sum(dim=-1) - wanted) / self.head.classes
+
+        objectness = logits[..., 4].flatten(0, 1).float()
+        quality = (overlap.detach().clamp(min=0) * matched).flatten(0, 1)
+        best = torch.zeros_like(objectness).scatter_reduce_(0, places[:, None].expand_as(quality), quality, "amax")
+        present = self.balance[index] * F.binary_cross_entropy_with_logits(objectness, best)
+
+        shares = matched / matched.sum().clamp(min=1)
+        return torch.stack([((1 - overlap) * shares).sum(), (classes * shares).sum(), present])
+
+
+def _nearest_cells(centres: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The x and y [T, 3, 2] of each centre's own cell and of its nearer neighbours across and down.
+
+    Also whether each is usable [T, 3]: a neighbour is not if it lies outside, or if the centre is midway.
+    """
+    own = centres.floor()
+    steps = (centres - own - 0.5).sign()
+    moves = steps[:, None] * F.pad(torch.eye(2, device=centres.device), (0, 0, 1, 0))
+    cells = own[:, None] + moves
+    inside = torch.stack([cells[..., 0].clamp(0, grid[1] - 1), cells[..., 1].clamp(0, grid[0] - 1)], dim=-1)
+    neighbours = ((inside == cells).all(dim=-1)[:, 1:]) & (steps != 0)
+    return inside.long(), torch.cat([torch.ones_like(neighbours[:, :1]), neighbours], dim=1)
