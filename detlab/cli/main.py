@@ -15,6 +15,8 @@ COMMANDS = {
     "ablate": "Train arms × seeds, and say which arm is better and how sure that is.",
     "compare": "Compare finished runs, or COCO results files, with the first.",
     "check": "Describe a dataset, and list its problems.",
+    "model": "Show a model's layers, parameters, GFLOPs and activations.",
+    "activations": "List the activations, and plot each with its derivative.",
 }
 
 

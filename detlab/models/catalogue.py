@@ -7,16 +7,18 @@ from detlab.cfg.shipped import shipped
 from detlab.cfg.yaml_files import read_yaml
 from detlab.models.detector import Detector
 from detlab.models.dialects import is_foreign, translate
+from detlab.models.plugins import load_plugins
 from detlab.models.spec import ModelSpec, resolve
 from detlab.utils.errors import DetlabError, suggest
 
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth")
 STANDARD_NAME = re.compile(r"(yolov?\d+)([nsmblx])((?:[-_].*)?)")  # family, scale, variant
 
 
 def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     """The spec of a shipped name (`yolov8n`) or a YAML file. `yolov8s-p2.yaml` also finds `yolov8-p2.yaml`."""
     path = Path(model)
-    if path.suffix.lower() in (".safetensors", ".pt"):
+    if path.suffix.lower() in WEIGHT_SUFFIXES:
         raise DetlabError(f"{model} holds weights, not a model's YAML. Pass it as --weights.")
     name = path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
     standard = STANDARD_NAME.fullmatch(name)
@@ -50,4 +52,5 @@ def build_model(
     model: str | Path, *, scale: str | None = None, act: str | None = None, nc: int | None = None, seed: int = 0
 ) -> Detector:
     """A new detector from a shipped name or a model YAML, with the activations `act` and `nc` classes."""
+    load_plugins()
     return Detector(load_spec(model, scale).changed(act=act, classes=nc), seed)

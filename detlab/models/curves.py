@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from detlab.models.activations import ACTIVATIONS
+from detlab.models.plugins import load_plugins
 from detlab.models.registry import SUPPLIED, parameters_of
 from detlab.models.sites import Activation, parse_activation
+from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic
 from detlab.utils.seeding import torch_seeded
 
@@ -23,14 +25,26 @@ class Description:
     definition: str
 
 
-def describe_activations() -> list[Description]:
-    descriptions = []
-    for name in ACTIVATIONS:
-        parameters = [p for key, p in parameters_of(ACTIVATIONS[name]).items() if key not in SUPPLIED]
-        arguments = {p.name: None if p.default is p.empty else p.default for p in parameters}
-        definition = inspect.cleandoc(ACTIVATIONS[name].__doc__ or "").partition("\n")[0]
-        descriptions.append(Description(name, arguments, definition))
-    return descriptions
+@dataclass(frozen=True)
+class Listing:
+    activations: list[Description]
+    plot: Path | None
+
+
+def list_activations(texts: Sequence[str] = (), *, plot: Path | None = None) -> Listing:
+    """The activations that `texts` name, or all that are registered. `plot` is a file for their curves."""
+    load_plugins()
+    if plot:
+        plot_curves(plot, texts)
+    chosen = [describe(activation.name, activation.arguments) for activation in map(parse_activation, texts)]
+    return Listing(chosen or [describe(name, {}) for name in ACTIVATIONS], plot)
+
+
+def describe(name: str, arguments: Mapping[str, object]) -> Description:
+    parameters = [p for key, p in parameters_of(ACTIVATIONS[name]).items() if key not in SUPPLIED]
+    defaults = {p.name: p.default if isinstance(p.default, int | float | str) else None for p in parameters}
+    definition = inspect.cleandoc(ACTIVATIONS[name].__doc__ or "").partition("\n")[0]
+    return Description(name, {**defaults, **arguments}, definition)
 
 
 def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +60,9 @@ def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
     """A panel for each of `activations`, or for every registered one that needs no argument."""
     from matplotlib.figure import Figure
 
-    texts = activations or [entry.name for entry in describe_activations() if None not in entry.arguments.values()]
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise DetlabError(f"{path}: a plot is a .png, .svg or .pdf file.")
+    texts = activations or [name for name in ACTIVATIONS if None not in describe(name, {}).arguments.values()]
     columns = min(len(texts), 4)
     rows = math.ceil(len(texts) / columns)
     figure = Figure(figsize=(2.8 * columns, 2.2 * rows + 0.3), layout="constrained")

@@ -3,12 +3,20 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from detlab.cfg.yaml_files import write_yaml
+from detlab.models.catalogue import WEIGHT_SUFFIXES, load_spec
 from detlab.models.detector import Detector
+from detlab.models.plugins import load_plugins
+from detlab.models.weights import load_weights
+from detlab.utils.errors import DetlabError
+
+MAX_IMGSZ = 8192
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,33 @@ class Summary:
     layers: list[LayerSummary]
 
 
+def inspect_model(
+    model: str | Path,
+    *,
+    scale: str | None = None,
+    act: str | None = None,
+    nc: int | None = None,
+    imgsz: int = 640,
+    save: Path | None = None,
+) -> Summary:
+    """The summary of a shipped name, a model YAML or a weights file. `save` is a file for its resolved YAML."""
+    load_plugins()
+    holds_weights = Path(model).suffix.lower() in WEIGHT_SUFFIXES
+    if holds_weights and scale:
+        raise DetlabError(f"{model}: the network in a weights file has one size only. Leave out --scale.")
+    if save and (save.suffix.lower() not in (".yaml", ".yml") or save.resolve() == Path(model).resolve()):
+        raise DetlabError(f"--save {save}: give a .yaml file other than the model's own.")
+    spec = (load_weights(Path(model)).spec if holds_weights else load_spec(model, scale)).changed(act=act, classes=nc)
+    summary = summarise(Detector(spec.without_downloads()), imgsz)
+    if save:
+        write_yaml(save, spec.to_document())
+    return summary
+
+
 def summarise(model: Detector, imgsz: int = 640) -> Summary:
     """`imgsz` is rounded up to a multiple of the model's stride."""
+    if not 1 <= imgsz <= MAX_IMGSZ:
+        raise DetlabError(f"--imgsz is {imgsz}. Give a side of 1 to {MAX_IMGSZ} pixels.")
     imgsz += -imgsz % model.stride
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         copy.deepcopy(model).to("meta").eval()(torch.empty(1, 3, imgsz, imgsz, device="meta"))
