@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.ablation.grouping import distinct_names, group_runs
-from detlab.ablation.resampling import resample
+from detlab.ablation.resampling import resample, widening
 from detlab.ablation.statistics import Difference, Interval, Plan, Verdict, advice
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
@@ -148,8 +148,7 @@ def _compare(
             show(done / len(work))
 
     (baseline_name, baseline), *others = samples.items()
-    images = len(truth.image_ids) if truth else 0
-    arms = [_against(baseline, name, runs, images) for name, runs in others]
+    arms = [_against(baseline, name, runs, truth) for name, runs in others]
     comparisons = sum(arm.difference is not None for arm in arms)
     first = _alone(baseline_name, baseline)
     return Comparison(
@@ -161,7 +160,7 @@ def _compare(
         over="images" if baseline[0].run.seed is None else "seeds and images",
         comparisons=comparisons,
         margin=margin,
-        images=images,
+        images=len(truth.image_ids) if truth else 0,
         draws=draws,
     )
 
@@ -183,10 +182,12 @@ def _alone(name: str, samples: Sequence[_Resampled]) -> Arm:
     return Arm(name, fmean(run.AP for run in runs if run.AP is not None), runs)
 
 
-def _against(baseline: Sequence[_Resampled], name: str, samples: Sequence[_Resampled], images: int) -> Arm:
+def _against(
+    baseline: Sequence[_Resampled], name: str, samples: Sequence[_Resampled], truth: GroundTruth | None
+) -> Arm:
     """The arm with its difference from the baseline, or with the reason why that has no interval."""
     arm = _alone(name, samples)
-    if arm.AP is None:
+    if arm.AP is None or truth is None:
         return arm
     if any(sample.run.AP is None for sample in baseline):
         return replace(arm, note="The baseline diverged. Compare with an arm that did not.")
@@ -195,10 +196,9 @@ def _against(baseline: Sequence[_Resampled], name: str, samples: Sequence[_Resam
     points = np.array([(ours.run.AP, theirs.run.AP) for ours, theirs in pairs], np.float64)
     deltas, draws = points[:, 0] - points[:, 1], np.array([ours.draws - theirs.draws for ours, theirs in pairs])
     arm = replace(arm, delta=float(deltas.mean()))
-    if images < LEAST_IMAGES:
-        return replace(
-            arm, note=f"An interval needs at least {LEAST_IMAGES} validation images, and there are {images}."
-        )
+    if (labelled := len(truth.labelled_images())) < LEAST_IMAGES:
+        return replace(arm, note=f"An interval needs {LEAST_IMAGES} images with objects, and there are {labelled}.")
+    images, draws = len(truth.image_ids), draws * widening(truth)
     if samples[0].run.seed is None:
         return replace(arm, difference=Difference.over_images(float(deltas[0]), draws[0], images))
     if len(pairs) == 1:

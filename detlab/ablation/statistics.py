@@ -2,7 +2,8 @@
 
 A seed's paired difference is the true one plus three independent errors: that of the seed, that of the images, and
 that of this seed on these images. The spread between seeds holds the first and the third. The bootstrap holds the
-second and the third, and tells them apart: the second moves all seeds together.
+second and the third, and tells them apart: the second moves all seeds together. Draws come here already multiplied by
+`resampling.widening`.
 """
 
 import math
@@ -19,6 +20,7 @@ Verdict = Literal["baseline", "better", "worse", "equivalent", "undecided", "div
 Interval = tuple[float, float]
 
 ERROR_RATE = 0.05
+KURTOSIS_FACTOR = 2  # a few images move AP most, so N of them fix a variance only as well as N / 2 normal ones
 MOST_SEEDS = 100  # that advice will ask for
 MOST_IMAGES = 100_000
 
@@ -38,6 +40,7 @@ class Difference:
     delta: float
     seeds: int | None  # None where fixed results are compared, over images alone
     images: int
+    draws: int
     seed_variance: float  # of one seed's difference on these images
     interaction_variance: float  # the part of `seed_variance` that more images would shrink
     image_variance: float  # of the difference that all seeds share, from one set of images to another
@@ -45,21 +48,24 @@ class Difference:
     @classmethod
     def over_seeds_and_images(cls, deltas: NDArray[np.float64], draws: NDArray[np.float64], images: int) -> Self:
         """From S >= 2 seeds' differences on the validation set [S], and on B sets drawn from it [S, B]."""
-        seeds, covariance = len(deltas), np.cov(draws) * _unbiased(images)
+        seeds, covariance = len(deltas), np.cov(draws)
         shared = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
         seed_variance = float(deltas.var(ddof=1))
         interaction = float(np.clip(covariance.trace() / seeds - shared, 0, seed_variance))
-        return cls(float(deltas.mean()), seeds, images, seed_variance, interaction, max(float(shared), 0))
+        return cls(
+            float(deltas.mean()), seeds, images, draws.shape[1], seed_variance, interaction, max(float(shared), 0.0)
+        )
 
     @classmethod
     def over_images(cls, delta: float, draws: NDArray[np.float64], images: int) -> Self:
         """From two fixed results' difference on the validation set, and on B sets drawn from it [B]."""
-        return cls(delta, None, images, 0, 0, float(draws.var(ddof=1)) * _unbiased(images))
+        return cls(delta, None, images, len(draws), 0.0, 0.0, float(draws.var(ddof=1)))
 
     def interval(self, comparisons: int = 1) -> Interval:
         """Each variance widens it by its own t quantile (Banerjee), at a share of the error rate (Bonferroni)."""
         level = 1 - ERROR_RATE / comparisons / 2
-        square = stdtrit(self.images - 1, level) ** 2 * self.image_variance
+        freedom = 1 / (KURTOSIS_FACTOR / (self.images - 1) + 1 / (self.draws - 1))  # of the bootstrap's variance
+        square = stdtrit(freedom, level) ** 2 * self.image_variance
         if self.seeds is not None:
             square += stdtrit(self.seeds - 1, level) ** 2 * self.seed_variance / self.seeds
         return self.delta - math.sqrt(square), self.delta + math.sqrt(square)
@@ -123,8 +129,3 @@ def _about(count: int) -> int:
     """Rounded up to two significant digits."""
     step = 10 ** max(len(str(count)) - 2, 0)
     return math.ceil(count / step) * step
-
-
-def _unbiased(images: int) -> float:
-    """The bootstrap's variance is that of a population of N images, which is too small by this factor."""
-    return images / (images - 1)

@@ -28,7 +28,7 @@ class Result(Located):
 
 class Annotation(Located):
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class Image(msgspec.Struct, gc=False):

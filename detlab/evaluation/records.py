@@ -81,6 +81,10 @@ class GroundTruth:
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
 
+    def labelled_images(self) -> NDArray[np.int64]:
+        """The images that hold an object other than a crowd."""
+        return np.unique(self.images[~self.crowd])
+
     def most_of_one_class(self) -> int:
         """The largest number of objects that one class has in one image, crowds aside."""
         groups = (self.images * len(self.classes) + self.labels)[~self.crowd]

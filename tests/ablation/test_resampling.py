@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detlab.ablation.resampling import image_weights, resample
+from detlab.ablation.resampling import image_weights, resample, widening
 from detlab.ablation.weighted import weighted_average_precision
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
@@ -46,9 +46,20 @@ def test_each_draw_is_the_ap_of_a_set_of_the_same_size(tmp_path):
     table = table_of(tmp_path, *case)
     draws = resample(table, draws=20)
     assert len(draws) == 20
-    for drawn, weights in zip(draws, image_weights(table), strict=False):
+    for drawn, weights in zip(draws, image_weights(table.truth), strict=False):
         assert weights.sum() == len(case[0]["images"])
         assert drawn == pytest.approx(judge(*repeated(*case, weights))[0][0], abs=1e-9)
+
+
+@pytest.mark.parametrize(("classes", "expected"), [(1, (20 / 19) ** 0.5), (20, (0.64 / 0.36) ** 0.5)])
+def test_draws_are_widened_where_classes_are_rare(tmp_path, classes, expected):
+    """A class in one of 20 images is drawn with chance p = 0.64: a variance of (1 - p) / p, where new sets give 1."""
+    content = {
+        "images": [{"id": key} for key in range(20)],
+        "categories": [{"id": key} for key in range(classes)],
+        "annotations": [{"image_id": key, "category_id": key % classes, "bbox": [0, 0, 9, 9]} for key in range(20)],
+    }
+    assert widening(table_of(tmp_path, content, []).truth) == pytest.approx(expected, rel=0.04)
 
 
 def test_a_set_with_no_objects_is_drawn_again(tmp_path):

@@ -76,7 +76,7 @@ def test_other_spellings_score_the_same(tmp_path):
     for item in results:
         item.update(image_id=str(item["image_id"]), category_id=float(item["category_id"]), segmentation=[[1, 2]])
     for item in content["annotations"]:
-        item["iscrowd"] = bool(item["iscrowd"])
+        item["iscrowd"] = bool(item["iscrowd"]) if item["id"] % 2 else float(item["iscrowd"])
         if item["area"] == item["bbox"][2] * item["bbox"][3]:
             del item["area"], item["id"]
     ground_truth, predictions = write_case(tmp_path, content, results)

@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+from detlab.ablation.comparison import compare, compare_runs
+from detlab.cli.main import main
+from detlab.evaluation.scoring import score_files
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import to_json
+from tests.evaluation.cases import write_case
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    """Writes a run folder whose boxes are off by about `error` pixels."""
+
+    def make(act, seed, *, error=2.0, images=30, **settings):
+        places = [{"image_id": image, "category_id": label} for image in range(images) for label in (1, 2)]
+        content = {
+            "images": [{"id": image} for image in range(images)],
+            "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+            "annotations": [place | {"bbox": [20, 20, 50, 50]} for place in places],
+        }
+        random = np.random.default_rng(seed)
+        results = [
+            place | {"bbox": random.normal([20, 20, 50, 50], error).tolist(), "score": random.random()}
+            for place in places
+        ]
+        folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        write_case(folder, content, results)
+        (folder / "config.yaml").write_text(yaml.safe_dump({"act": act, "seed": seed, "lr": 0.01} | settings))
+        return folder
+
+    return make
+
+
+def test_a_study_gets_each_verdict(make_run):
+    errors = {"silu": 2.0, "tight": 0.5, "loose": 5.0, "twin": 2.0}
+    arms = {name: {seed: make_run(name, seed, error=error) for seed in range(4)} for name, error in errors.items()}
+    arms["other"] = {seed: make_run("other", seed + 10) for seed in range(4)}
+    arms["sigmoid"] = arms["silu"] | {1: None}
+    comparison = compare_runs(arms, draws=100)
+
+    baseline, tight, _, twin, other, sigmoid = comparison.arms
+    verdicts = [arm.verdict for arm in comparison.arms]
+    assert verdicts == ["baseline", "better", "worse", "equivalent", "undecided", "diverged"]
+    assert (comparison.baseline, comparison.comparisons, comparison.images) == ("silu", 4, 30)
+    assert tight.delta == pytest.approx(tight.AP - baseline.AP)
+    assert tight.interval[0] < tight.uncorrected_interval[0] < tight.delta < tight.interval[1]
+    assert twin.interval == (0, 0)
+    assert "settle it" in other.note
+    assert (sigmoid.AP, sigmoid.delta, sigmoid.interval, sigmoid.runs[1].AP) == (None,) * 4
+    assert sigmoid.runs[0] == baseline.runs[0]
+    assert "1 of 4 runs diverged (seed 1)" in sigmoid.note
+
+    scores = score_files(arms["tight"][2] / "ground_truth.json", arms["tight"][2] / "predictions.json")
+    written = json.loads(to_json(comparison))["arms"][1]
+    assert written["runs"][2] == {
+        "seed": 2,
+        "AP": scores.metrics["AP"],
+        "metrics": scores.metrics,
+        "per_class": scores.per_class,
+    }
+    assert written["interval"] == list(tight.interval)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "images", "reason"), [(1, 30, "One seed cannot tell"), (3, 4, "needs 10 images with objects")]
+)
+def test_too_little_evidence_gives_no_verdict(make_run, seeds, images, reason):
+    runs = [
+        make_run(act, seed, error=error, images=images) for act, error in (("a", 9), ("b", 0)) for seed in range(seeds)
+    ]
+    arm = compare(runs, draws=20).arms[1]
+    assert (arm.verdict, arm.interval) == ("undecided", None)
+    assert arm.delta > 0.5
+    assert reason in arm.note
+
+
+def test_a_diverged_baseline_leaves_the_others_undecided(make_run):
+    runs = {seed: make_run("relu", seed) for seed in range(2)}
+    baseline, arm = compare_runs({"sigmoid": runs | {0: None}, "relu": runs}, draws=20).arms
+    assert (baseline.verdict, arm.verdict, arm.delta) == ("diverged", "undecided", None)
+    assert arm.AP > 0
+    assert [arm.verdict for arm in compare_runs({"a": {0: None}, "b": {0: None}}).arms] == ["diverged"] * 2
+
+
+def test_runs_pair_by_seed_and_a_spare_one_is_noted(make_run):
+    runs = [make_run("silu", seed) for seed in (0, 1, 2, 3)] + [make_run("relu", seed) for seed in (3, 1, 2)]
+    arm = compare(runs, draws=20).arms[1]
+    assert (arm.interval, [run.seed for run in arm.runs]) == ((0, 0), [1, 2, 3])
+    assert "3 pairs" in arm.note
+
+
+def test_folders_are_grouped_and_named_by_their_settings(make_run):
+    runs = [make_run("silu", 0), make_run("relu", 0), make_run("silu", 1, workers=8, device="cuda")]
+    assert [(arm.name, len(arm.runs)) for arm in compare(runs, draws=20).arms] == [("silu", 2), ("relu", 1)]
+    names = [arm.name for arm in compare([*runs, make_run("relu", 0, lr=0.1)], draws=20).arms]
+    assert names == ["act=silu lr=0.01", "act=relu lr=0.01", "act=relu lr=0.1"]
+
+
+def test_results_files_are_compared_over_images_alone(make_run, tmp_path, capsys):
+    files = [str(make_run("any", 0, error=error) / "predictions.json") for error in (2, 0.5)]
+    ground_truth = files[0].replace("predictions", "ground_truth")
+    command = ["compare", "--gt", ground_truth, "--detections", *files, files[0], "--draws", "50", "--json"]
+    before = set(tmp_path.rglob("*"))
+    assert main(command) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert set(tmp_path.rglob("*")) == before
+    assert (printed["over"], printed["baseline"]) == ("images", files[0])
+    assert [arm["verdict"] for arm in printed["arms"]] == ["baseline", "better", "equivalent"]
+
+    assert main([*command, "--out", str(tmp_path / "out")]) == 0
+    assert json.loads((tmp_path / "out" / "comparison.json").read_text()) == printed
+
+
+def test_the_table_shows_each_run_and_names_as_text(make_run, capsys):
+    runs = [make_run(act, seed, error=error) for act, error in (("silu", 2), ("[/bold]", 6)) for seed in range(3)]
+    assert main(["compare", *map(str, runs), "--draws", "20"]) == 0
+    [row] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[/bold]")]
+    arm = compare(runs, draws=20).arms[1]
+    figures = [f"{100 * arm.delta:.2f}", f"{100 * arm.interval[0]:.2f}", *(f"{100 * run.AP:.1f}" for run in arm.runs)]
+    assert {"worse", *figures} <= set(row.split())
+
+
+def test_mistakes_are_explained(make_run, tmp_path):
+    run, unfinished, edited = (make_run("silu", seed) for seed in range(3))
+    (edited / "config.yaml").write_text("seed: x")
+    (unfinished / "predictions.json").unlink()
+    mistakes = {
+        "Give either run folders": {},
+        "two or more files": {"gt": run / "ground_truth.json", "detections": [run / "predictions.json"]},
+        "not a run folder": {"runs": [run, tmp_path]},
+        "did not finish": {"runs": [run, unfinished]},
+        r"the settings and the seed \(0\)": {"runs": [run, run]},
+        "seed is 'x'": {"runs": [edited]},
+        "validated on the same data": {"runs": [run, make_run("relu", 0, images=29)]},
+        "--draws is 1": {"runs": [run], "draws": 1},
+        "--margin is nan": {"runs": [run], "margin": float("nan")},
+    }
+    for message, options in mistakes.items():
+        with pytest.raises(DetlabError, match=message):
+            compare(**options)
