@@ -1,0 +1,96 @@
+"""What an exported file outputs, in both directions, and the header that says so."""
+
+from typing import Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+
+from detlab import __version__
+from detlab.cfg.schema import Schema
+from detlab.models.detector import Detector
+
+Layout = Literal["detlab", "ultralytics"]
+INPUT, HEADER_KEY = "images", "detlab"
+BEST_ROWS = 300
+
+
+class Header(Schema):
+    """All that it takes to use an exported file.
+
+    Its input is RGB images [B, 3, H, W] in 0..1. Its outputs, in pixels of the input, are one of:
+
+    - `boxes` [B, A, 4] as xyxy and `scores` [B, A, C], in the layout `detlab`;
+    - `output0` [B, 4 + C, A] as centre, width, height and scores, in the layout `ultralytics`;
+    - `output0` [B, 300, 6] as xyxy, score and class, best first, in that layout for an NMS-free model.
+    """
+
+    version: Literal[1] = 1
+    classes: PositiveInt
+    class_names: tuple[str, ...] | None
+    imgsz: PositiveInt
+    stride: PositiveInt
+    dynamic: bool
+    layout: Layout
+    nms_free: bool
+    activations: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: Detector, imgsz: int, dynamic: bool, layout: Layout) -> Self:
+        return cls(
+            classes=model.spec.classes,
+            class_names=model.class_names,
+            imgsz=imgsz,
+            stride=model.stride,
+            dynamic=dynamic,
+            layout=layout,
+            nms_free=model.head.nms_free,
+            activations=tuple(dict.fromkeys(model.site_activations().values())),
+        )
+
+    @property
+    def best_only(self) -> bool:
+        return self.layout == "ultralytics" and self.nms_free
+
+    def output_axes(self) -> dict[str, dict[int, str]]:
+        """Each output's name, and those of its axes that follow the input's size."""
+        if self.layout == "detlab":
+            return {name: {0: "batch", 1: "anchors"} for name in ("boxes", "scores")}
+        return {"output0": {0: "batch", 1: "rows"} if self.best_only else {0: "batch", 2: "anchors"}}
+
+    def metadata(self) -> dict[str, str]:
+        """The header as JSON, and its main facts again as the Python literals that readers of YOLO files look for."""
+        facts = {
+            "names": dict(enumerate(self.class_names or map(str, range(self.classes)))),
+            "imgsz": [self.imgsz, self.imgsz],
+            "stride": self.stride,
+            "batch": 1,
+            "task": "detect",
+            "end2end": self.nms_free,
+            "description": f"Exported by detlab {__version__}, with the {self.layout} layout",
+        }
+        return {HEADER_KEY: self.model_dump_json()} | {key: str(fact) for key, fact in facts.items()}
+
+    def pack(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+        """The file's outputs, from `boxes` [B, A, 4] and `scores` [B, A, C]."""
+        if self.layout == "detlab":
+            return boxes, scores
+        if self.best_only:
+            best, places = scores.flatten(1).topk(torch.as_tensor(scores.flatten(1).shape[1]).clamp(max=BEST_ROWS))  # type: ignore[arg-type]
+            anchors = places.div(self.classes, rounding_mode="trunc")
+            labels = places - anchors * self.classes
+            chosen = boxes.gather(1, anchors[..., None].expand(-1, -1, 4))
+            return (torch.cat([chosen, best[..., None], labels[..., None].float()], dim=-1),)
+        starts, ends = boxes[..., :2], boxes[..., 2:]
+        return (torch.cat([(starts + ends) / 2, ends - starts, scores], dim=-1).transpose(1, 2),)
+
+    def unpack(self, *outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Boxes and scores again. Where only the best rows were kept, each has a score for one class."""
+        if self.layout == "detlab":
+            return outputs[0], outputs[1]
+        if self.best_only:
+            boxes, scores, labels = outputs[0].split([4, 1, 1], dim=-1)
+            return boxes, scores * F.one_hot(labels[..., 0].long(), self.classes)
+        centres, sizes, scores = outputs[0].transpose(1, 2).split([2, 2, self.classes], dim=-1)
+        return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1), scores

@@ -1,0 +1,64 @@
+"""An exported file as a network, run by ONNX Runtime on the CPU."""
+
+from pathlib import Path
+
+import msgspec
+import onnxruntime
+import torch
+from torch import Tensor
+
+from detlab.deploy.layouts import HEADER_KEY, INPUT, Header
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
+
+MAX_BYTES = 2**31  # of a protocol buffer
+
+
+class OnnxNetwork:
+    """It uses `threads` threads, or as many as PyTorch does."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        self.path = path
+        self.session = _open_session(path, threads or torch.get_num_threads())
+        self.header = header = _read_header(path, self.session.get_modelmeta().custom_metadata_map)
+        self.classes, self.class_names, self.nms_free = header.classes, header.class_names, header.nms_free
+        self.imgsz: int | None = header.imgsz
+
+    def padded_size(self, width: int, height: int) -> tuple[int, int]:
+        side, stride = self.header.imgsz, self.header.stride
+        if self.header.dynamic:
+            return width + -width % stride, height + -height % stride
+        if max(width, height) > side:
+            raise DetlabError(
+                f"{self.path} takes {side} × {side} pixels only. Leave --imgsz out, or export again with --dynamic."
+            )
+        return side, side
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        batches = [images] if self.header.dynamic else images.split(1)
+        outputs = [self.session.run(None, {INPUT: batch.contiguous().numpy()}) for batch in batches]
+        return self.header.unpack(*(torch.cat([*map(torch.from_numpy, parts)]) for parts in zip(*outputs, strict=True)))
+
+
+def _open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores decode images
+    options.add_session_config_entry("session.x64quantprecision", "1")  # else INT8 sums saturate on x86 without VNNI
+    content = read_bytes(path, limit=MAX_BYTES)
+    try:
+        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no narrower base class
+        raise DetlabError(f"{path}: ONNX Runtime cannot load it ({str(error).strip()}). Export it again.") from error
+
+
+def _read_header(path: Path, metadata: dict[str, str]) -> Header:
+    try:
+        return Header.parse(msgspec.json.decode(metadata[HEADER_KEY]), f"{path}, metadata")
+    except (KeyError, msgspec.DecodeError) as error:
+        raise DetlabError(
+            f"{path} has no '{HEADER_KEY}' metadata, so its outputs are unknown. Make it with `detlab export`, "
+            "which also takes YOLOv5 and Ultralytics .pt files."
+        ) from error
