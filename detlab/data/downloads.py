@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
+import pooch  # type: ignore[import-untyped]
 
 from detlab.cfg.schema import Schema
 from detlab.cfg.shipped import shipped

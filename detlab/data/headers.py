@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.data.cache import cached
-from detlab.data.images import JPEG_FORMATS, MAX_BYTES, TURNS, BadImageError, open_image, orientation
+from detlab.data.images import JPEG_FORMATS, MAX_BYTES, MAX_PIXELS, TURNS, BadImageError, open_image, orientation
 from detlab.data.problems import Finding, Problem
 from detlab.utils.console import progress_bar
 
-TAIL_BYTES = 1024
+HEAD_BYTES, TAIL_BYTES = 8192, 1024
+JPEG_START, FRAMES, EXIF, SCAN = b"\xff\xd8\xff", (0xFFC0, 0xFFC1, 0xFFC2), 0xFFE1, 0xFFDA
 JPEG_END, PNG_END = b"\xff\xd9", b"IEND\xaeB`\x82"
 
 
@@ -65,6 +67,9 @@ def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
         raise BadImageError(f"the file is over the limit of {MAX_BYTES // 2**20:,} MiB. Tile the image.")
     file.seek(max(length - TAIL_BYTES, 0))
     tail = file.read()
+    mark = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, tail), digest_size=7).digest())
+    if tail.endswith(JPEG_END) and (size := _plain_jpeg_size(file)):
+        return *size, 1, mark
     with open_image(file) as image:
         (width, height), turn = image.size, orientation(image)
         if image.format in JPEG_FORMATS:
@@ -72,5 +77,20 @@ def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
                 raise OSError("the end of the JPEG is missing")
         elif not tail.endswith(PNG_END):
             image.load()
-    mark = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, tail), digest_size=7).digest())
     return (height, width, turn, mark) if TURNS[turn][0] else (width, height, turn, mark)
+
+
+def _plain_jpeg_size(file: BinaryIO) -> tuple[int, int] | None:
+    """The size of an ordinary JPEG with no EXIF, in a quarter of Pillow's time. None for any other file."""
+    file.seek(0)
+    head, at, size = file.read(HEAD_BYTES), 2, None
+    while head.startswith(JPEG_START) and at + 9 <= len(head):
+        marker, length, bits, height, width = struct.unpack_from(">HHBHH", head, at)
+        if marker == SCAN:
+            return size
+        if marker == EXIF or marker >> 8 != 0xFF:
+            break
+        if marker in FRAMES and bits == 8 and 0 < width * height <= MAX_PIXELS:
+            size = width, height
+        at += 2 + length
+    return None

@@ -28,6 +28,7 @@ class Checked:
 
 @np.errstate(all="ignore")  # files hold NaN and numbers of any size, and each such box gets its finding
 def check(annotations: Annotations, headers: Headers) -> Checked:
+    """The annotations' boxes and areas are changed in place: at COCO's size a copy costs 35 MB."""
     objects = annotations.objects
     findings = [*objects.faults, *annotations.findings, *headers.faults]
     counts = np.bincount(objects.images, minlength=len(annotations.images))
@@ -49,9 +50,9 @@ def check(annotations: Annotations, headers: Headers) -> Checked:
         findings.append(annotations.about(row, "bad_labels", str(annotations.meanings[objects.labels[row]])))
     usable &= labels >= 0
 
-    boxes, areas, sizes = objects.boxes.copy(), objects.areas.copy(), headers.sizes[objects.images]
+    boxes, areas, sizes = objects.boxes, objects.areas, headers.sizes.astype(np.float32)[objects.images]
     near, far = boxes[:, :2], boxes[:, 2:]
-    leave_out(~np.isfinite(boxes).all(axis=1), "bad_labels", "a coordinate is NaN or infinite. Mend or remove the box.")
+    leave_out(~np.isfinite(boxes.sum(axis=1)), "bad_labels", "a coordinate is NaN or infinite. Mend or remove the box.")
     cause = "the box has a negative width or height, so its corners are likely swapped. Put them in order."
     leave_out(_either(far < near), "bad_labels", cause)
     if annotations.fractions:
@@ -60,12 +61,12 @@ def check(annotations: Annotations, headers: Headers) -> Checked:
     else:
         findings += _match_sizes(annotations, headers, boxes, areas)
 
-    excess = np.maximum(-near, far - sizes) / sizes
-    findings += _wrong_convention(annotations, boxes, excess, usable)
+    excess = np.maximum(*(_excess(near[:, axis], far[:, axis], sizes[:, axis]) for axis in (0, 1)))
+    findings += _wrong_convention(annotations, sizes, excess, usable)
     np.clip(near, 0, sizes, out=near)
     np.clip(far, 0, sizes, out=far)
     leave_out(_either(far <= near), "zero_area_boxes", "the box has no area inside the image.")
-    report(_either(excess > ROUNDING), "clipped_boxes", "the box reaches outside the image.")
+    report(excess > ROUNDING, "clipped_boxes", "the box reaches outside the image.")
 
     unknown = ~(np.isfinite(areas) & (areas > 0))
     np.copyto(areas, (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]), where=unknown)
@@ -75,16 +76,22 @@ def check(annotations: Annotations, headers: Headers) -> Checked:
 def repeated_rows(annotations: Annotations, checked: Checked, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """Those of `rows` that equal an earlier one in image, class and box."""
     objects = annotations.objects
-    sums = sum(checked.boxes[rows, corner] * np.pi**corner for corner in range(4)) + objects.images[rows] * np.e**9
-    order = np.argsort(sums)  # equal rows have equal sums, which spares sorting all rows by seven columns
-    ties = np.flatnonzero(np.diff(sums[order]) == 0)
-    rows = np.sort(rows[order[np.union1d(ties, ties + 1)]])
+    sums = objects.images[rows] * np.e**9
+    for corner in range(4):
+        sums += checked.boxes[rows, corner] * np.pi**corner
+    ordered = np.sort(sums)  # equal rows have equal sums, which spares sorting all rows by seven columns
+    rows = rows[np.isin(sums, ordered[1:][ordered[1:] == ordered[:-1]])]
     table = np.column_stack([objects.images[rows], checked.labels[rows], objects.crowd[rows], checked.boxes[rows]])
     return np.delete(rows, np.unique(table, axis=0, return_index=True)[1])
 
 
 def _either(pairs: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return pairs[:, 0] | pairs[:, 1]
+
+
+def _excess(near: NDArray[np.float64], far: NDArray[np.float64], side: NDArray[np.float32]) -> NDArray[np.float32]:
+    """[M] how far boxes reach outside along one axis, as a share of the side."""
+    return np.maximum(-near, far - side, dtype=np.float32) / side
 
 
 def _match_sizes(
@@ -94,6 +101,8 @@ def _match_sizes(
     objects, findings = annotations.objects, []
     known = (objects.sizes > 0).all(axis=1) & (headers.sizes[:, 0] > 0)
     differing = np.flatnonzero(known & _either(abs(objects.sizes - headers.sizes) > 1))
+    if not len(differing):
+        return []
     order = np.argsort(objects.images, kind="stable")
     starts = np.searchsorted(objects.images[order], np.arange(len(known) + 1))
     for image in differing.tolist():
@@ -121,16 +130,16 @@ def _match_sizes(
 
 
 def _wrong_convention(
-    annotations: Annotations, boxes: NDArray[np.float64], excess: NDArray[np.float64], usable: NDArray[np.bool_]
+    annotations: Annotations, sizes: NDArray[np.float32], excess: NDArray[np.float32], usable: NDArray[np.bool_]
 ) -> list[Finding]:
     """Mistakes that no single box shows, and that clipping would hide."""
-    count = usable.sum()
-    many_outside = count >= FEWEST_FOR_A_PATTERN and (_either(excess > 0.05) & usable).sum() > count / 4
+    boxes, count = annotations.objects.boxes, usable.sum()
+    many_outside = count >= FEWEST_FOR_A_PATTERN and ((excess > 0.05) & usable).sum() > count / 4
     if count and not annotations.fractions and not (_either(boxes[:, 2:] > 1.5) & usable).any():
         cause = "every box is within one pixel, so the coordinates are likely normalised. Write them in pixels."
     elif many_outside and (boxes[usable, 2:] > 2 * boxes[usable, :2]).all():
         cause = "many boxes reach far outside, and seem to end with a second corner. Write their width and height."
-    elif many_outside and annotations.fractions and _fit_from_corner(annotations.objects.boxes[usable]):
+    elif many_outside and annotations.fractions and _fit_from_corner((boxes / np.tile(sizes, 2))[usable]):
         cause = "many boxes reach far outside, and seem to start with their top left corner. Write their centre."
     else:
         return []

@@ -98,7 +98,9 @@ def _choose(site: Site, parts: dict[str, Part] | None) -> Format:
 
 
 def _contents(site: Site) -> str:
-    names = (name for folder in site.tree.walk(site.root) for name in site.tree.listing(folder).files)
-    kinds = Counter(suffix(name) if "." in name else "other" for name in names).most_common(6)
+    counts: Counter[str] = Counter()
+    for folder in site.tree.walk(site.root):
+        counts.update({ending or "other": len(names) for ending, names in site.tree.listing(folder).files.items()})
+    kinds = counts.most_common(6)
     found = ", ".join(f"{count:,} {kind}" for kind, count in kinds) or "no"
     return f"found {found} files, but no images with annotations that detlab reads"

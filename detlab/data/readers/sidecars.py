@@ -1,18 +1,17 @@
 """What formats with a label file for each image share: finding the splits, and pairing images with their labels."""
 
-import functools
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import ClassVar
 
 from detlab.data.cache import cached
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.base import UNSPLIT, Collector, Format, Id, Objects, Part
+from detlab.data.readers.base import UNSPLIT, Collector, Format, Id, Objects, Part, Site
 from detlab.data.readers.places import IMAGE_FOLDERS, add_listed
-from detlab.data.readers.tree import base_name, fold, join, named_split, parent, read_content, split_of, stem, suffix
+from detlab.data.readers.tree import base_name, fold, join, named_split, parent, read_content, split_of, stem
 from detlab.utils.console import progress_bar
 
 MAX_LABEL_BYTES = 2**23
@@ -23,12 +22,17 @@ NOT_LABELS = "classes", "labels", "labelmap", "predefined_classes", "readme", "l
 @dataclass
 class Pairs:
     sources: list[str] = field(default_factory=list)  # each image's label file; empty where it is missing
-    folders: list[str] = field(default_factory=list)  # where label files are, or were expected
+    folders: dict[str, None] = field(default_factory=dict)  # where label files are, or were expected
     findings: list[Finding] = field(default_factory=list)
 
 
 class SidecarFormat(Format):
     usual_folder: ClassVar[str]
+
+    def __init__(self, site: Site, parts: dict[str, Part] | None = None) -> None:
+        self._pairs: dict[str, Pairs] = {}
+        self._matches: dict[str, tuple[str, dict[str, str]]] = {}
+        super().__init__(site, parts)
 
     @abstractmethod
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
@@ -39,8 +43,8 @@ class SidecarFormat(Format):
 
     def coverage(self) -> float:
         scored = [part for split, part in self.parts.items() if split != "test"] or self.parts.values()
-        sources = [source for part in scored for source in self.pairs(part).sources]
-        return sum(map(bool, sources)) / max(len(sources), 1)
+        sample = [image for part in scored for image in part.images[:: len(part.images) // 1000 + 1]]
+        return sum(base_name(image) in self._match(parent(image))[1] for image in sample) / max(len(sample), 1)
 
     def pairs(self, part: Part) -> Pairs:
         if part.split not in self._pairs:
@@ -51,14 +55,6 @@ class SidecarFormat(Format):
         """What the part's label files hold. `variant` must name any setting that changes what `parse` does."""
         sources = self.pairs(part).sources
         return cached(Objects, self.name + variant, sources, lambda: self._parse_all(sources))
-
-    @functools.cached_property
-    def _pairs(self) -> dict[str, Pairs]:
-        return {}
-
-    @functools.cached_property
-    def _matches(self) -> dict[str, tuple[str, dict[str, str]]]:
-        return {}
 
     def _parse_all(self, sources: Sequence[str]) -> Objects:
         collector = Collector(len(sources))
@@ -114,39 +110,42 @@ class SidecarFormat(Format):
         }
 
     def _pair(self, part: Part) -> Pairs:
-        pairs, users = Pairs(), dict[str, str]()
+        pairs = Pairs()
         for folder, images in groupby(part.images, parent):
-            home, labels = self._match(folder)
-            pairs.folders.append(home)
-            for image in images:
-                name, index = base_name(image), len(pairs.sources)
-                source = f"{home}/{labels[name]}" if name in labels else ""
-                pairs.sources.append(source)
-                if not source:
-                    cause = f"no such label file, for the image {name}. An empty one says that it shows no objects."
-                    expected = f"{home}/{stem(name)}{self.suffix}"
-                    pairs.findings.append(Finding(index, Problem("missing_labels", expected, None, cause)))
-                elif source in users:
-                    cause = f"takes its labels from {source}, as {users[source]} does. Keep one of them."
-                    pairs.findings.append(Finding(index, Problem("repeated_images", image, None, cause)))
-                users.setdefault(source, image)
-        pairs.folders = list(dict.fromkeys(pairs.folders))
-        pairs.findings += self._strays(pairs.folders) if not part.listed else []
+            (home, labels), start = self._match(folder), len(folder) + 1
+            pairs.folders[home] = None
+            pairs.sources += [f"{home}/{label}" if (label := labels.get(image[start:])) else "" for image in images]
+        if "" in pairs.sources or len(set(pairs.sources)) < len(pairs.sources):
+            pairs.findings += self._mispaired(part.images, pairs.sources)
+        if not part.listed:
+            pairs.findings += self._strays(pairs.folders, used=set(pairs.sources))
         return pairs
 
-    def _strays(self, homes: Sequence[str]) -> list[Finding]:
+    def _mispaired(self, images: Sequence[str], sources: Sequence[str]) -> Iterator[Finding]:
+        users: dict[str, str] = {}
+        for index, (image, source) in enumerate(zip(images, sources, strict=True)):
+            if not source:
+                expected = f"{self._match(parent(image))[0]}/{stem(base_name(image))}{self.suffix}"
+                cause = "no such label file. An empty one says that an image shows no objects."
+                yield Finding(index, Problem("missing_labels", expected, None, cause))
+            elif source in users:
+                cause = f"takes its labels from {source}, as {users[source]} does. Keep one of them."
+                yield Finding(index, Problem("repeated_images", image, None, cause))
+            users.setdefault(source, image)
+
+    def _strays(self, homes: Collection[str], used: set[str]) -> Iterator[Finding]:
         """Label files that belong to no image of any split."""
-        folders = {parent(image) for part in self.parts.values() for image in part.images}
-        findings = []
+        if sum(len(self.tree.names(home, self.suffix)) for home in homes) == len(used) - ("" in used):
+            return
+        taken = defaultdict(set)
+        for folder in {parent(image) for part in self.parts.values() for image in part.images}:
+            home, labels = self._match(folder)
+            taken[home].update(labels.values())
         for home in homes:
-            taken = {
-                name for folder in folders if (match := self._match(folder))[0] == home for name in match[1].values()
-            }
-            for name in self.tree.listing(home).files:
-                if name not in taken and suffix(name) == self.suffix and not _is_other_text(name):
+            for name in self.tree.names(home, self.suffix):
+                if name not in taken[home] and not _is_other_text(name):
                     cause = "no image has this name. Add the image, in a format that is read, or remove the file."
-                    findings.append(Finding(NO_IMAGE, Problem("labels_without_images", f"{home}/{name}", None, cause)))
-        return findings
+                    yield Finding(NO_IMAGE, Problem("labels_without_images", f"{home}/{name}", None, cause))
 
     def _match(self, folder: str) -> tuple[str, dict[str, str]]:
         """The folder that labels most of a folder's images, and the name of each image's label file in it."""
@@ -171,7 +170,7 @@ class SidecarFormat(Format):
         return homes
 
     def _labels_in(self, home: str, folder: str) -> dict[str, str]:
-        files = {stem(name): name for name in self.tree.listing(home).files if suffix(name) == self.suffix}
+        files = {name[: -len(self.suffix)]: name for name in self.tree.names(home, self.suffix)}
         if not files:
             return {}
         images = self.tree.image_names(folder)
@@ -186,8 +185,8 @@ class SidecarFormat(Format):
 
 def numbered(images: Sequence[str]) -> Sequence[Id]:
     """Ids for images that have none: their names where all are distinct numbers, as COCO's are, or else 1, 2, ..."""
-    stems = (stem(base_name(image)) for image in images)
-    numbers = [int(name) for name in stems if name.isdecimal() and len(name) < 16]
+    stems = (image[image.rfind("/") + 1 : image.rfind(".")] for image in images)
+    numbers = [int(name) for name in takewhile(str.isdecimal, stems) if len(name) < 16]
     return numbers if len(set(numbers)) == len(images) else range(1, len(images) + 1)
 
 

@@ -8,14 +8,16 @@ import os
 import posixpath
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from detlab.data.images import IMAGE_SUFFIXES
 from detlab.data.problems import LabelError
 from detlab.utils.errors import DetlabError
 
-CLUTTER_STARTS = ".", "~$", "#"
+CLUTTER_STARTS = ".", "~$"
 CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
 OUTPUT_MARKS = {"environment.json"}, {"ground_truth.json", "predictions.json"}, {"args.yaml"}, {"pyvenv.cfg"}
 MAX_DEPTH = 16
@@ -28,7 +30,10 @@ _WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?![a-z])", re.IGNORECASE)
 
 class Listing(NamedTuple):
     folders: list[str]  # names, sorted
-    files: list[str]
+    files: dict[str, list[str]]  # names, sorted, by their lower-case suffix
+
+    def has(self, name: str) -> bool:
+        return name in self.files.get(suffix(name), ())
 
 
 class Tree:
@@ -48,16 +53,20 @@ class Tree:
         while waiting:
             folder, above = waiting.pop()
             real, listing = os.path.realpath(folder), self.listing(folder)
-            if real in above or (above and any(marks.issubset(listing.files) for marks in OUTPUT_MARKS)):
+            if real in above or (above and any(all(map(listing.has, marks)) for marks in OUTPUT_MARKS)):
                 continue
             if len(above) > MAX_DEPTH:
                 raise DetlabError(f"{folder}: deeper than the limit of {MAX_DEPTH} folders. Name the dataset's own.")
             yield folder
             waiting += [(join(folder, name), (*above, real)) for name in reversed(listing.folders)]
 
+    def names(self, folder: str, *suffixes: str) -> list[str]:
+        files = self.listing(folder).files
+        return sorted(chain.from_iterable(files.get(ending, ()) for ending in suffixes))
+
     def image_names(self, folder: str) -> list[str]:
         if folder not in self._images:
-            self._images[folder] = [name for name in self.listing(folder).files if suffix(name) in IMAGE_SUFFIXES]
+            self._images[folder] = self.names(folder, *IMAGE_SUFFIXES)
         return self._images[folder]
 
     def images(self, top: str) -> list[str]:
@@ -65,7 +74,7 @@ class Tree:
         return [f"{folder}/{name}" for folder in self.walk(top) for name in self.image_names(folder)]
 
     def files(self, folder: str, *suffixes: str) -> list[str]:
-        return [join(folder, name) for name in self.listing(folder).files if suffix(name) in suffixes]
+        return [join(folder, name) for name in self.names(folder, *suffixes)]
 
     def find(self, folder: str, written: str) -> str | None:
         """The file or folder that a path leads to from `folder`, also where only Windows or macOS would find it."""
@@ -74,7 +83,8 @@ class Tree:
             return path
         found = folder
         for part in posixpath.relpath(path, folder).split("/"):
-            names = (name for names in self.listing(found) for name in names if fold(name) == fold(part))
+            candidates = self.listing(found).folders + self.names(found, suffix(part))
+            names = (name for name in candidates if fold(name) == fold(part))
             if (name := next(names, None)) is None:
                 return None
             found = join(found, name)
@@ -86,17 +96,21 @@ def _list(folder: str) -> Listing:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith(CLUTTER_STARTS):
+                name = entry.name
+                if name.startswith(CLUTTER_STARTS):
                     continue
-                if entry.is_dir():
-                    folders += [entry.name] * (entry.name.lower() not in CLUTTER)
-                elif entry.is_file() or not os.path.exists(entry):  # a broken link is reported when it is read
-                    files.append(entry.name)
+                if entry.is_file() or not os.path.exists(entry):  # a broken link is reported when it is read
+                    files.append(name)
+                elif entry.is_dir() and name.lower() not in CLUTTER:
+                    folders.append(name)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         pass
     except OSError as error:
         raise DetlabError(f"{folder}: cannot be read: {error.strerror}.") from error
-    return Listing(sorted(folders), sorted(files))
+    by_suffix = defaultdict(list)
+    for name in sorted(files):
+        by_suffix[suffix(name)].append(name)
+    return Listing(sorted(folders), dict(by_suffix))
 
 
 def join(folder: str, path: str) -> str:
@@ -121,12 +135,13 @@ def stem(name: str) -> str:
 
 
 def suffix(name: str) -> str:
-    return name[name.rfind(".") :].lower()
+    _, dot, ending = name.rpartition(".")
+    return dot and dot + ending.lower()
 
 
 def fold(name: str) -> str:
     """A name as Windows and macOS compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 def as_posix(written: str) -> str:

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from detlab.data.problems import LabelError
 from detlab.data.readers.base import Annotations, Collector, Part
 from detlab.data.readers.config import MAX_CLASSES, read_class_file
 from detlab.data.readers.sidecars import SidecarFormat, numbered
-from detlab.data.readers.tree import base_name, decode_lines, fold, parent, suffix
+from detlab.data.readers.tree import decode_lines, parent
 from detlab.utils.errors import DetlabError
 
 EXPECTED = "Write `class x y width height`, with the box's centre and size as fractions of the image."
@@ -63,15 +63,15 @@ class Yolo(SidecarFormat):
     def _has_keypoints(self) -> bool:
         return "kpt_shape" in self.site.config
 
-    def _class_file(self, label_folders: Sequence[str]) -> dict[int, str] | None:
+    def _class_file(self, label_folders: Iterable[str]) -> dict[int, str] | None:
         """The names nearest to the labels. labelImg writes a file into each folder, and their orders may differ."""
         folders = set(label_folders)
         while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.site.root}/")} - {"/"}:
             files = [
-                file
+                f"{folder}/{name}"
                 for folder in sorted(folders)
-                for file in self.tree.files(folder, ".txt", ".names", ".labels")
-                if fold(base_name(file)) in CLASS_FILES or suffix(file) == ".names"
+                for name in self.tree.names(folder, ".txt", ".names", ".labels")
+                if name.lower() in CLASS_FILES or name.endswith(".names")
             ]
             lists = sorted(((read_class_file(file), file) for file in files), key=lambda item: -len(item[0]))
             for names, file in lists:
