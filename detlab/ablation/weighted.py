@@ -42,7 +42,7 @@ def _count(tally: Tally, bounds: Indices, weights: Indices, counts: NDArray[np.i
 
 @njit(error_model="numpy")
 def _mean_precision(
-    objects: NDArray[np.float64], bounds: Indices, counts: NDArray[np.int32], best: NDArray[np.float64]
+    objects: NDArray[np.number], bounds: Indices, counts: NDArray[np.int32], best: NDArray[np.float64]
 ) -> float:
     """The mean of `Curves.precision`, from the objects [C] and the tallies [3, P]. `best` [R] is room for one curve."""
     total, cells = 0.0, 0

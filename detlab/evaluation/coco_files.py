@@ -36,7 +36,7 @@ def read_ground_truth(path: Path) -> GroundTruth:
 
     place = f"{path}: $.annotations"
     boxes = _boxes(objects, place=place)
-    _require((boxes[:, 2:] >= 0).all(axis=1), place, "has a `bbox` of negative width or height. Mend or remove it.")
+    _require(boxes[:, 2:] >= 0, place, "has a `bbox` of negative width or height. Mend or remove it.")
     areas = np.array([item.bbox[2] * item.bbox[3] if item.area is None else item.area for item in objects])
     _require(np.isfinite(areas) & (areas >= 0), place, "has an impossible `area`. Leave it out to use the box's.")
     return GroundTruth(

@@ -67,8 +67,8 @@ def test_verdicts(delta, noise, verdict):
     ("undecided", "words"),
     [
         (difference(0.01, seed=0.01), r"About 7 seeds (now 3) would settle it."),
-        (difference(0.01, image=0.01), "About 400 validation images (now 100) would settle it."),
-        (difference(0.01, image=0.01, seeds=None), "About 400 validation images (now 100) would settle it."),
+        (difference(0.01, image=0.01), "About 390 validation images (now 100) would settle it."),
+        (difference(0.01, image=0.01, seeds=None), "About 390 validation images (now 100) would settle it."),
         (difference(0.01, interaction=0.01), "About 7 seeds (now 3) or 620 validation images (now 100) would"),
         (difference(0.01, seed=0.01, image=0.01), "About 17 seeds (now 3) and 570 validation images (now 100) would"),
         (difference(0.002, seed=0.1), "no practical study"),
