@@ -71,8 +71,11 @@ def load_data(settings: Settings) -> Data:
     return data
 
 
-def make_plan(settings: Settings, data: Data | None = None) -> Plan:
-    """Every mistake that can be found before the first step is raised here. Nothing is written."""
+def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = False) -> Plan:
+    """Every mistake that can be found before the first step is raised here. Nothing is written.
+
+    For `swapping`, the model keeps the classes of its weights, where it would take the data's.
+    """
     device = choose_device(settings.device)
     if settings.optimizer not in OPTIMISERS:
         raise DetlabError(f"Unknown optimizer '{settings.optimizer}'. {suggest(settings.optimizer, OPTIMISERS)}")
@@ -80,7 +83,7 @@ def make_plan(settings: Settings, data: Data | None = None) -> Plan:
         ExtraTransforms(settings.augment.albumentations)
     data = data or load_data(settings)
     train = data.splits["train"]
-    model = _make_model(settings, train)
+    model = _make_model(settings, train, swapping)
     settings = _resolve(settings, model, data, device)
 
     sides = _box_sides(train, int(settings.imgsz))
@@ -92,15 +95,15 @@ def make_plan(settings: Settings, data: Data | None = None) -> Plan:
     return Plan(settings, data, model, device, phases(settings, model.stride, least_size))
 
 
-def _make_model(settings: Settings, train: Dataset) -> Detector:
+def _make_model(settings: Settings, train: Dataset, swapping: bool) -> Detector:
     if train.crowd.all():
         raise DetlabError(f"{settings.data}: the training split has no box to learn from.")
     source = load_weights(settings.weights) if settings.weights else None
     if source and not settings.model and settings.scale:
         raise DetlabError("--scale needs --model: the network in --weights has one size only.")
     spec = source.spec if source and not settings.model else load_spec(settings.model or DEFAULT_MODEL, settings.scale)
-    model = Detector(spec.changed(act=settings.act, classes=len(train.classes)), settings.seed)
-    model.class_names = train.classes if train.named else None
+    model = Detector(spec.changed(act=settings.act, classes=None if swapping else len(train.classes)), settings.seed)
+    model.class_names = source.class_names if source and swapping else train.classes if train.named else None
 
     imgsz = (source and source.imgsz) or DEFAULT_IMGSZ if settings.imgsz == "auto" else settings.imgsz
     if imgsz % model.stride or imgsz < 2 * model.stride:
@@ -112,7 +115,7 @@ def _make_model(settings: Settings, train: Dataset) -> Detector:
         log.info(
             f"Starting from {settings.weights}." + f" Reset: {', '.join(reset[:6])}" * bool(reset) + _more(reset, 6)
         )
-        if source.site_activations() != model.site_activations():
+        if source.site_activations() != model.site_activations() and not swapping:
             log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
     else:
         model.head.adapt(_box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
