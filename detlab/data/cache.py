@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 
 from detlab.data.problems import Finding
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import write_bytes
+from detlab.utils.files import atomic
 
 FEWEST_FILES, FEWEST_BYTES = 1000, 2**24  # with less of both, reading is as quick as the cache
 SETTLING_SECONDS = 2  # the coarsest file clock in use. A file this new could change again and keep its time.
@@ -52,19 +52,12 @@ def cached(kind: type[Result], name: str, paths: Sequence[str], compute: Callabl
     entry = cache_folder() / f"{_digest(os.fsencode(chr(0).join([name, *paths]))).hex()}.msgpack"
     stamp = _digest(_code_version() + states.tobytes())
 
-    with suppress(OSError, msgspec.DecodeError):
-        kept_stamp, checksum, content = msgspec.msgpack.decode(entry.read_bytes(), type=tuple[bytes, int, memoryview])
-        if kept_stamp == stamp and checksum == zlib.crc32(content):
-            with suppress(OSError):
-                entry.touch()
-            return msgspec.msgpack.decode(content, type=kind, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))
-
+    if packed := _load(entry, stamp):
+        return msgspec.msgpack.decode(packed, type=kind, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))
     result = compute()
     if settled and not result.faults:
-        packed = msgspec.msgpack.encode(result, enc_hook=_save_array)
         with suppress(DetlabError, OSError):
-            write_bytes(entry, msgspec.msgpack.encode((stamp, zlib.crc32(packed), packed)))
-            _remove_unused()
+            _store(entry, stamp, msgspec.msgpack.encode(result, enc_hook=_save_array))
     return result
 
 
@@ -94,7 +87,21 @@ def _save_array(value: Any) -> memoryview:
     return saved.getbuffer()
 
 
-def _remove_unused() -> None:
-    for entry in cache_folder().glob("*.msgpack"):
-        if entry.stat().st_mtime < time.time() - UNUSED_DAYS * 86400:
-            entry.unlink()
+def _load(entry: Path, stamp: bytes) -> bytes | None:
+    """An entry is a stamp, a checksum, and the packed result."""
+    with suppress(OSError), entry.open("rb", buffering=0) as file:
+        if file.read(len(stamp)) == stamp:
+            checksum, packed = file.read(4), file.read()
+            if checksum == zlib.crc32(packed).to_bytes(4):
+                with suppress(OSError):
+                    entry.touch()
+                return packed
+    return None
+
+
+def _store(entry: Path, stamp: bytes, packed: bytes) -> None:
+    with atomic(entry) as temporary, temporary.open("wb") as file:
+        file.writelines([stamp, zlib.crc32(packed).to_bytes(4), packed])
+    for other in cache_folder().glob("*.msgpack"):
+        if other.stat().st_mtime < time.time() - UNUSED_DAYS * 86400:
+            other.unlink()

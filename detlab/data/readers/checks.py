@@ -134,19 +134,18 @@ def _wrong_convention(
 ) -> list[Finding]:
     """Mistakes that no single box shows, and that clipping would hide."""
     boxes, count = annotations.objects.boxes, usable.sum()
-    many_outside = count >= FEWEST_FOR_A_PATTERN and ((excess > 0.05) & usable).sum() > count / 4
     if count and not annotations.fractions and not (_either(boxes[:, 2:] > 1.5) & usable).any():
         cause = "every box is within one pixel, so the coordinates are likely normalised. Write them in pixels."
-    elif many_outside and (boxes[usable, 2:] > 2 * boxes[usable, :2]).all():
-        cause = "many boxes reach far outside, and seem to end with a second corner. Write their width and height."
-    elif many_outside and annotations.fractions and _fit_from_corner((boxes / np.tile(sizes, 2))[usable]):
-        cause = "many boxes reach far outside, and seem to start with their top left corner. Write their centre."
+    elif count >= FEWEST_FOR_A_PATTERN and (excess[usable] > 0.05).mean() > 0.25:
+        near, far = boxes[usable, :2] / sizes[usable], boxes[usable, 2:] / sizes[usable]
+        first, second = (near + far) / 2 if annotations.fractions else near, far - near  # the pairs as written
+        if (second > first).all():
+            cause = "many boxes reach far outside, and seem to end with a second corner. Write their width and height."
+        elif annotations.fractions and (first + second <= 1.02).all():
+            cause = "many boxes reach far outside, and seem to start with their top left corner. Write their centre."
+        else:
+            return []
     else:
         return []
     source = annotations.sources[annotations.objects.images[usable.argmax()]]
     return [Finding(NO_IMAGE, Problem("unusable_splits", source, None, f"here and throughout the split, {cause}"))]
-
-
-def _fit_from_corner(fractions: NDArray[np.float64]) -> bool:
-    """Whether all boxes would be inside their images if what was read as a centre were a top left corner."""
-    return bool((fractions[:, 2:] + (fractions[:, 2:] - fractions[:, :2]) / 2 <= 1.02).all())

@@ -68,7 +68,7 @@ def _unwrap(folder: str, tree: Tree) -> str:
     """Step into the lone folder that unpacking an archive leaves around a dataset."""
     annotation_suffixes = [kind.suffix for kind in all_formats() if kind.suffix != ".txt"]
     for _ in range(3):
-        inner = tree.listing(folder).folders
+        inner = [name for name in tree.listing(folder).folders if name != "runs"]
         holds_data = tree.image_names(folder) or tree.files(folder, *CONFIG_SUFFIXES, *annotation_suffixes)
         if len(inner) != 1 or holds_data or named_split(inner[0]) or fold(inner[0]) in INNER_FOLDERS:
             break

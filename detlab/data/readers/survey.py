@@ -67,6 +67,8 @@ class Survey:
         missing = [split for split in wanted if split not in self.splits]
         self.absent = {split: self.absent.get(split) or self.layout.absence(split) for split in missing}
         self.notes += reader.notes
+        if not all(dataset.named for dataset in self.splits.values()):
+            self.notes.append("No class names were found, so classes go by their numbers. Give `names` in a YAML.")
 
         self.splits = share_classes(self.splits)
         self.problems += doubtful_classes(self.splits)
@@ -125,6 +127,8 @@ class Survey:
         paths = [annotations.images[image] for image in images]
         site = self.layout.format.site
         self._images.append(Images(split, paths, reading.headers.marks[kept]))
+        in_order = len(rows) == len(checked.boxes) and (rows[1:] > rows[:-1]).all()
+        picked = slice(None) if in_order else rows  # a slice makes no copy
         self.splits[split] = Dataset(
             classes=tuple(name for _, name in annotations.classes),
             category_ids=tuple(key for key, _ in annotations.classes),
@@ -134,10 +138,10 @@ class Survey:
             image_ids=tuple(annotations.image_ids[image] for image in images),
             sizes=reading.headers.sizes[kept],
             offsets=np.append(np.searchsorted(objects.images[rows], images), len(rows)),
-            boxes=checked.boxes[rows],
-            labels=checked.labels[rows],
-            areas=checked.areas[rows],
-            crowd=objects.crowd[rows],
+            boxes=checked.boxes[picked],
+            labels=checked.labels[picked],
+            areas=checked.areas[picked],
+            crowd=objects.crowd[picked],
         )
 
     def _compare(self, first: Images, second: Images) -> None:

@@ -89,7 +89,7 @@ def _fields(line: str) -> list[str]:
         line = line.partition("#")[0]
     if "," not in line and ";" not in line and '"' not in line:
         return line.split()
-    line = line.replace('"', "").strip().rstrip(",; \t")
+    line = re.sub('"([^"]*)"', lambda quoted: quoted[1].replace(",", "."), line).strip().rstrip(",; \t")
     if re.search(r",\s*,|;\s*;|^[,;]", line):
         raise LabelError(f"a value between two separators is missing. {EXPECTED}")
     spaced = [field.strip(",") for field in line.replace(";", " ").split()]

@@ -1,0 +1,100 @@
+import shutil
+
+import pytest
+
+from detlab.data.readers import read_data
+from tests.data.written import CLASSES, SPLITS, refused, understood, write, yolo_dataset
+
+PATHS = "train: images/train\nval: images/val\n"
+NAMES = "names: [cat, dog, owl]\n"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return yolo_dataset(tmp_path / "datasets/pets")
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "train: /Users/someone/pets/images/train\nval: /Users/someone/pets/images/val/\n",
+        "train: C:\\data\\pets\\images\\train\nval: 'D:\\images\\val'\n",
+        "train: ../images/train\nval: ../images/val\n",
+        "train: pets-2/images/train\nvalid: pets-2/images/val\n",
+        f"path: /content/drive/pets\n{PATHS}",
+    ],
+)
+def test_paths_from_elsewhere_are_found_beside_the_yaml_and_that_is_said(root, paths):
+    config = write(root / "data.yaml", paths + NAMES)
+    assert understood(config) == SPLITS
+    assert sum(f"so {root}/images/" in note for note in read_data(config).notes) == 2
+
+
+@pytest.mark.parametrize(("place", "path"), [("", "datasets/pets"), ("yolov5/data", "../datasets/pets")])
+def test_path_leads_from_a_yaml_that_is_kept_elsewhere(root, tmp_path, place, path):
+    assert understood(write(tmp_path / place / "pets.yaml", f"path: {path}\n{PATHS}{NAMES}")) == SPLITS
+
+
+def test_a_path_that_fits_two_places_is_refused(root):
+    shutil.copytree(root / "images", root / "old/images")
+    message = refused(write(root / "data.yaml", f"train: /home/me/old/images/train\nval: images/val\n{NAMES}"))
+    assert f"could be {root}/old/images/train or {root}/images/train" in message
+
+
+def test_a_lost_split_is_not_taken_for_the_folder_of_all_images(root):
+    assert "val is '/x/valid/images'" in refused(write(root / "data.yaml", "train: images\nval: /x/valid/images\n"))
+
+
+def test_class_names_stay_text(root):
+    write(root / "data.yaml", f"{PATHS}names: [no, on, 010, 1.10, null, 猫]\n")
+    assert read_data(root).splits["train"].classes == ("no", "on", "010", "1.10", "null", "猫")
+
+
+def test_without_names_the_classes_are_numbers(root):
+    train = read_data(write(root / "data.yaml", f"{PATHS}nc: 4\n")).splits["train"]
+    assert (train.classes, train.named) == (("0", "1", "2", "3"), False)
+
+
+def test_a_download_script_is_never_run(root):
+    script = f"download: |\n  open('{root}/ran', 'w')\n"
+    assert understood(write(root / "data.yaml", PATHS + NAMES + script)) == SPLITS
+    shutil.rmtree(root / "images")
+    assert "not found" in refused(root)
+    assert not (root / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"{PATHS}nc: 2\n{NAMES}", "nc is 2, but there are 3 names"),
+        (f"{PATHS}nc: three\n{NAMES}", "nc is 'three'"),
+        (f"{PATHS}names: cat, dog, owl\n", "names should be a list"),
+        (f"{PATHS}names: {{0:cat, 1:dog, 2:owl}}\n", "a space after the colon"),
+        (f"{PATHS}nmaes: [cat, dog, owl]\n", "Did you mean 'names'"),
+        (f"train: images/train\nvall: images/val\n{NAMES}", "Did you mean 'val'"),
+        (f"train: {{images: images/train}}\nval: images/val\n{NAMES}", "train should be a path"),
+        (f"train: images/train\nval: images/vla\n{NAMES}", "val is 'images/vla', which is not found"),
+        (f"{PATHS}names:\n\t- cat\n", "line 4"),
+        (f"{PATHS}names: {'[' * 40}{']' * 40}\n", "limit of 32 levels"),
+    ],
+)
+def test_a_faulty_yaml_is_named_with_its_cause(root, text, cause):
+    write(root / "data.yaml", text)
+    message = refused(root)
+    assert str(root / "data.yaml") in message and cause in message
+
+
+def test_a_folder_with_two_configs_asks_for_one(root):
+    (root / "data.yaml").rename(root / "pets.yaml")
+    write(root / "model.yaml", "nc: 80\nbackbone: []\n")
+    assert read_data(root).splits["val"].classes == CLASSES
+    write(root / "other.yaml", f"{PATHS}names: [a, b, c]\n")
+    assert "several dataset configs (other.yaml, pets.yaml)" in refused(root)
+
+
+def test_a_class_file_may_end_with_blank_lines_but_not_hold_one(root):
+    (root / "data.yaml").unlink()
+    write(root / "classes.txt", "\ufeffcat \r\ndog\r\nowl\r\n\r\n")
+    assert read_data(root).splits["val"].classes == CLASSES
+    write(root / "classes.txt", "cat\n\ndog\nowl\n")
+    assert "classes.txt, line 2: a blank line" in refused(root)
