@@ -9,6 +9,10 @@ _HOMES = {
     "train": "detlab.api.training",
     "val": "detlab.api.validation",
     "ablate": "detlab.api.ablation",
+    "predict": "detlab.api.prediction",
+    "Predictor": "detlab.api.prediction",
+    "export": "detlab.api.exporting",
+    "swap": "detlab.api.swapping",
     "load": "detlab.api.loading",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
@@ -19,7 +23,11 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from detlab.api.ablation import ablate as ablate
+    from detlab.api.exporting import export as export
     from detlab.api.loading import load as load
+    from detlab.api.prediction import Predictor as Predictor
+    from detlab.api.prediction import predict as predict
+    from detlab.api.swapping import swap as swap
     from detlab.api.training import train as train
     from detlab.api.validation import val as val
     from detlab.models.activations import register_activation as register_activation

@@ -17,6 +17,9 @@ COMMANDS = {
     "check": "Describe a dataset, and list its problems.",
     "model": "Show a model's layers, parameters, GFLOPs and activations.",
     "activations": "List the activations, and plot each with its derivative.",
+    "predict": "Find objects in images, folders and videos.",
+    "export": "Write weights as a checked ONNX file, in fp32 or INT8.",
+    "swap": "Give trained weights another activation, and recover their accuracy.",
 }
 
 

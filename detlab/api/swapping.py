@@ -1,0 +1,46 @@
+"""`detlab.swap`."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from detlab.cfg.loader import gather_options, load_settings, merge, read_options
+from detlab.deploy.swap import SwapResult, plan_swap, run_swap
+from detlab.models.plugins import load_plugins
+from detlab.training.run_folder import CONFIG
+from detlab.utils import ranks
+from detlab.utils.devices import choose_device
+from detlab.utils.errors import DetlabError
+from detlab.utils.folders import new_folder
+
+
+def swap(
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    config: str | Path | None = None,
+    set: Mapping[str, Any] | Iterable[str] = (),
+    started: float | None = None,
+    **options: Any,
+) -> SwapResult:
+    """Give trained `weights` the activations `act`, and recover their accuracy by distilling on the images of `data`.
+
+    It takes what `detlab.train` takes, and starts from the recipe `swap`. On the validation images, the weights that
+    it returns never score below those with the activation merely changed.
+    """
+    started = started or time.time()
+    load_plugins()
+    if resume and not (out and (Path(out, CONFIG).is_file() or options.get("data") or config)):
+        raise DetlabError(f"--resume continues the swap in --out. Give a folder that holds its {CONFIG}.")
+    earlier = read_options(Path(out, CONFIG)) if resume and out and Path(out, CONFIG).is_file() else {"recipe": "swap"}
+    settings = load_settings(merge(earlier, gather_options(options, set, Path(config) if config else None)))
+    if "," in settings.device and not ranks.launched():
+        raise DetlabError(
+            f"--device {settings.device}: start a swap on several devices with "
+            f"`torchrun --nproc-per-node {settings.device.count(',') + 1} -m detlab swap ...`, or name one."
+        )
+    with ranks.joined(choose_device(settings.device)):
+        plan = plan_swap(settings)
+        folder = Path(out) if out else ranks.on_first(lambda: new_folder("swap"))
+        return run_swap(plan, folder, resume=resume, started=started)

@@ -1,0 +1,14 @@
+# What `detlab swap` starts from: many small, gentle steps at one image size.
+steps: 2000
+batch: 8
+lr: 0.002
+adamw_ratio: 0.3
+weight_decay: 0
+hold: 10%
+progressive: []
+val_every: 100
+augment:
+  close_mosaic: 0%
+  scale: 0.3
+  saturation: 0.4
+  value: 0.3

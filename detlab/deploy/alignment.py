@@ -1,0 +1,131 @@
+"""What can be won back after a change of activation with no training, from two passes over a few images.
+
+Each channel sees its own part of an activation's curve: one may stay where SiLU is nearly straight, and another in its
+dip. So each gets the gain and the shift at which the new activation best imitates the old one, up to a constant. They
+fold into the BatchNorm before the site. Then, from the first layer on, every BatchNorm and every output is corrected
+until it gives the mean and the spread that it gave in the original network, which also removes those constants.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from detlab.models.detector import Detector
+
+SAMPLES, QUANTILES = 4096, 256  # of each channel's values
+FIT_STEPS, FIT_RATE, FIT_DECAY = 40, 0.06, 0.96
+
+
+class Moments(NamedTuple):
+    variance: Tensor  # [C]
+    mean: Tensor  # [C]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Moments":
+        return cls(*torch.var_mean(x, dim=(0, 2, 3), correction=0))
+
+    def gain_to(self, goal: "Moments") -> Tensor:
+        return ((goal.variance + 1e-9) / (self.variance + 1e-9)).sqrt()
+
+
+class Survey(NamedTuple):
+    """Of the original network, by the name of the module."""
+
+    moments: dict[str, Moments]  # of what enters a BatchNorm, or leaves an output convolution
+    feeds: dict[str, tuple[str, Tensor]]  # the site that a BatchNorm feeds directly, and its quantiles [1, C, Q, 1]
+
+
+@torch.no_grad()
+def align(model: Detector, original: Detector, images: Tensor) -> None:
+    """Change `model`, which has the weights of `original` under other activations, to act like it on `images`.
+
+    Both are in evaluation mode. Frozen layers stay as they are.
+    """
+    moments, feeds = _survey(original, images)
+    old_sites, new_sites = original.sites(), model.sites()
+
+    def correct_norm(name: str, norm: nn.BatchNorm2d, x: Tensor) -> None:
+        assert norm.running_mean is not None
+        now, goal = Moments.of(x), moments[name]
+        gain = now.gain_to(goal)
+        norm.running_mean.copy_(now.mean - (goal.mean - norm.running_mean) / gain)
+        norm.weight *= gain
+        site, values = feeds.get(name, (None, x))
+        if site and old_sites[site].activation != new_sites[site].activation:
+            gain, shift = fit_channels(new_sites[site], old_sites[site], values)
+            norm.weight *= gain
+            norm.bias.mul_(gain).add_(shift)
+
+    def correct_output(name: str, output: nn.Conv2d, x: Tensor) -> None:
+        now, goal = Moments.of(output.forward(x)), moments[name]
+        gain = now.gain_to(goal)
+        output.weight *= gain.view(-1, 1, 1, 1)
+        output.get_parameter("bias").sub_(now.mean).mul_(gain).add_(goal.mean)
+
+    learning = {name: m for name, m in model.named_modules() if name in moments and m.weight.requires_grad}
+    norms = {name: module for name, module in learning.items() if isinstance(module, nn.BatchNorm2d)}
+    outputs = {name: module for name, module in learning.items() if name not in norms}
+    with _before(norms, correct_norm), _before(outputs, correct_output):
+        model(images)
+
+
+def fit_channels(new: nn.Module, old: nn.Module, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The gains and shifts [C] at which `new(gain·x + shift) − old(x)` varies least over `values` [1, C, Q, 1]."""
+    wanted, spread = old(values), values.std(dim=2, keepdim=True)
+    log_gain, offset = unknowns = [torch.zeros_like(spread, requires_grad=True) for _ in range(2)]
+    optimiser = torch.optim.Adam(unknowns, betas=(0.7, 0.99))
+    for step in range(FIT_STEPS):
+        with torch.enable_grad():
+            errors = new(log_gain.exp() * (values + offset * spread)) - wanted
+            log_gain.grad, offset.grad = torch.autograd.grad(errors.var(dim=2).sum(), unknowns)
+        optimiser.param_groups[0]["lr"] = FIT_RATE * FIT_DECAY**step
+        optimiser.step()
+    gain = log_gain.detach().exp()
+    return gain.flatten(), (gain * offset.detach() * spread).flatten()
+
+
+def _survey(model: Detector, images: Tensor) -> Survey:
+    survey, sites, modules = Survey({}, {}), model.sites(), dict(model.named_modules())
+    in_sites = tuple(f"{site}." for site in sites)
+    norms = {n: m for n, m in modules.items() if isinstance(m, nn.BatchNorm2d) and not n.startswith(in_sites)}
+    outputs = {name: module for name, module in modules.items() if module in model.head.outputs()}
+    latest: dict[str, Tensor | None] = {}  # the last BatchNorm to start, and its output once it has ended
+
+    def note_norm(name: str, norm: nn.Module, x: Tensor) -> None:
+        survey.moments[name] = Moments.of(x)
+        latest.clear()
+        latest[name] = None
+
+    def note_site(name: str, site: nn.Module, x: Tensor) -> None:
+        for norm, output in latest.items():
+            if output is x or output is None:  # timm's BatchNorms hold their activation
+                survey.feeds[norm] = name, _quantiles(x)
+
+    def note_output(name: str, output: nn.Module, x: Tensor) -> None:
+        survey.moments[name] = Moments.of(output.forward(x))
+
+    with _before(norms, note_norm), _before(sites, note_site), _before(outputs, note_output), ExitStack() as hooks:
+        for norm in norms.values():
+            hooks.enter_context(norm.register_forward_hook(lambda _, __, y: latest.update(dict.fromkeys(latest, y))))
+        model(images)
+    return survey
+
+
+def _quantiles(x: Tensor) -> Tensor:
+    """[1, C, Q, 1] evenly spaced ones of each channel of `x` [B, C, H, W]."""
+    rows = x.movedim(1, -1).flatten(0, 2)
+    picked = torch.randint(len(rows), (SAMPLES,), generator=torch.Generator().manual_seed(0))
+    spacing = SAMPLES // QUANTILES
+    return rows[picked].T.sort().values[None, :, spacing // 2 :: spacing, None].contiguous()
+
+
+@contextmanager
+def _before(modules: Mapping[str, nn.Module], action: Callable[..., None]) -> Iterator[None]:
+    """For a while, call `action(name, module, input)` before each of the modules runs."""
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, xs, name=name: action(name, m, xs[0])))
+        yield

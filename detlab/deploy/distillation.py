@@ -1,0 +1,90 @@
+"""The loss of `swap`: a network learns to see and to say what the original does. It reads no label."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detlab.models.detector import Detector
+from detlab.models.heads.anchor_free import Detect, DualPredictions
+from detlab.training.losses.targets import Targets
+
+FINEST_STRIDE = 8  # finer features cost most to compare, and matter least
+ANCHORS = 256  # of an image: those to which either network gives the highest scores
+SMALLEST_SIDE = 4  # pixels added to a box's sides, so that tiny boxes do not rule the box term
+FEATURE_GAIN, SCORE_GAIN, BOX_GAIN = 1.0, 1.0, 2.0
+
+
+class Distillation:
+    """An objective for the trainer.
+
+    The student's BatchNorms keep their statistics. Those of a small set of images would fit the weights worse than the
+    ones that they were trained with, and without them a batch can be small.
+    """
+
+    terms = ("features", "scores", "boxes")
+
+    def __init__(self, student: Detector, original: Detector) -> None:
+        self.student = student
+        device = next(student.parameters()).device
+        self.teacher = original.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if isinstance(self.teacher.head, Detect):
+            self.teacher.head.both_branches = self.teacher.head.end_to_end
+        for module in student.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        self.layers = _compared_layers(student)
+
+    def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor:
+        with torch.no_grad():
+            wanted_features, wanted = self._run(self.teacher, images)
+        features, given = self._run(self.student, images)
+        feature_error = torch.stack([*map(_unexplained_share, features, wanted_features)]).mean()
+        errors = [_detection_errors(*ours, *theirs) for ours, theirs in zip(given, wanted, strict=True)]
+        score_error, box_error = torch.stack(errors).mean(dim=0)
+        return torch.stack([FEATURE_GAIN * feature_error, SCORE_GAIN * score_error, BOX_GAIN * box_error])
+
+    def _run(self, model: Detector, images: Tensor) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
+        """The compared layers' outputs, and the boxes and scores of each branch of the head."""
+        features: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(model.model[layer].register_forward_hook(lambda _, __, y: features.append(y)))
+            predictions = model(images)
+        branches: Any = predictions if isinstance(predictions, DualPredictions) else [predictions]
+        return features, [model.decode(branch) for branch in branches]
+
+
+def _compared_layers(model: Detector) -> list[int]:
+    """Those that the head reads, and those that another layer reads from further back than the one before it."""
+    *body, head = model.spec.layers
+    skips = {source for layer in body for source in layer.inputs if 0 <= source < layer.index - 1}
+    single_maps = {layer: model.features[layer] for layer in skips if not model.features[layer].levels}
+    return sorted({layer for layer, feature in single_maps.items() if feature.stride >= FINEST_STRIDE} | {*head.inputs})
+
+
+def _unexplained_share(given: Tensor, wanted: Tensor) -> Tensor:
+    """Of the variance of features [B, C, H, W]. A channel's constant offset is free, as the next layer absorbs it."""
+    return _variance(given - wanted) / (_variance(wanted) + 1e-6)
+
+
+def _variance(x: Tensor) -> Tensor:
+    return (x - x.float().mean(dim=(0, 2, 3), keepdim=True)).square().mean()
+
+
+def _detection_errors(boxes: Tensor, scores: Tensor, wanted_boxes: Tensor, wanted_scores: Tensor) -> Tensor:
+    """[2] for scores [B, A, C] and boxes [B, A, 4], each relative to the teacher's total score.
+
+    Scores are compared by their square roots, since AP also depends on the order of the low ones.
+    """
+    interest = torch.maximum(scores.detach().amax(dim=-1), wanted_scores.amax(dim=-1))
+    chosen = interest.topk(min(ANCHORS, interest.shape[1]), sorted=False).indices[..., None]
+    boxes, scores, wanted_boxes, wanted_scores = (
+        dense.take_along_dim(chosen, dim=1) for dense in (boxes, scores, wanted_boxes, wanted_scores)
+    )
+    score_errors = ((scores + 1e-6).sqrt() - (wanted_scores + 1e-6).sqrt()).square()
+    sides = (wanted_boxes[..., 2:] - wanted_boxes[..., :2]).abs().repeat(1, 1, 2) + SMALLEST_SIDE
+    weights = wanted_scores.amax(dim=-1)
+    box_errors = ((boxes - wanted_boxes).abs() / sides).mean(dim=-1) * weights
+    return torch.stack([score_errors.sum() / (wanted_scores.sum() + 1), box_errors.sum() / (weights.sum() + 1)])

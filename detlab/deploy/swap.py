@@ -1,0 +1,165 @@
+"""Trained weights under other activations: change them, align the network, distil, and keep the best of the three."""
+
+import copy
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import torch
+
+from detlab.cfg.settings import Settings
+from detlab.deploy.alignment import align
+from detlab.deploy.distillation import Distillation
+from detlab.deploy.latency import latencies
+from detlab.deploy.pictures import read_picture, some_files
+from detlab.evaluation.inference import TorchNetwork, letterbox
+from detlab.evaluation.scores import Scores
+from detlab.evaluation.scoring import score, write_evaluation
+from detlab.evaluation.validator import Validator, match_classes
+from detlab.models.detector import Detector
+from detlab.models.weights import load_weights, save_weights
+from detlab.training import run_folder
+from detlab.training.plan import Plan, make_plan
+from detlab.training.results import LAST, RESULT, TrainResult
+from detlab.training.trainer import fit
+from detlab.utils import ranks
+from detlab.utils.console import log
+from detlab.utils.devices import working_on
+from detlab.utils.errors import DetlabError, DivergedError, StoppedError
+from detlab.utils.files import read_bytes, write_json
+from detlab.utils.tensor_files import digest
+
+SUMMARY = "swap.json"
+ALIGNMENT_IMAGES = 32
+Stage = Literal["original", "changed", "aligned", "distilled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwapResult(Scores):
+    """The figures are those of `weights`."""
+
+    weights: Path
+    kept: Stage  # the best after the change
+    stages: dict[Stage, float | None]  # the AP of each; that of `distilled` is None if training diverged
+    changed_sites: int
+    sites: int
+    latency_ms: dict[str, float]  # `before` and `after`: of one image, in PyTorch, on the run's device
+    steps: int
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class SwapPlan(Plan):
+    """Its model has the weights of `original`, under the new activations."""
+
+    original: Detector
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        return super().identity | {"command (train or swap) or original weights": digest(self.original.state_dict())}
+
+    @property
+    def changed_sites(self) -> int:
+        return len(self.model.site_activations().items() - self.original.site_activations().items())
+
+
+def plan_swap(settings: Settings) -> SwapPlan:
+    if not (settings.weights and settings.act):
+        raise DetlabError("swap needs --weights, the trained model, and --act, the activation to give it.")
+    if settings.model:
+        raise DetlabError("swap keeps the network that is in --weights. Leave --model out.")
+    original = load_weights(settings.weights)
+    plan = SwapPlan(**vars(make_plan(settings, swapping=True)), original=original)
+    if not plan.changed_sites:
+        raise DetlabError(f"{settings.weights} already has --act {settings.act} at every site that it names.")
+    match_classes(TorchNetwork(original, torch.device("cpu")), plan.data.splits["val"])
+    return plan
+
+
+def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> SwapResult:
+    """All that needs no distilled weights comes first, so that a time budget can be spent to its end."""
+    settings = plan.settings
+    imgsz, validation = int(settings.imgsz), plan.data.splits["val"]
+    with run_folder.opened(folder, plan, resume=resume), working_on(plan.device, int(settings.threads)):
+        if finished := ranks.on_first(lambda: _read_summary(folder)):
+            log.info(f"The swap in {folder} has already finished.")
+            return finished
+        models: dict[Stage, Detector] = {"original": plan.original, "changed": plan.model, "aligned": _aligned(plan)}
+        networks = {stage: TorchNetwork(model, plan.device) for stage, model in models.items()}
+        before, after = latencies([networks["original"], networks["changed"]], imgsz, seconds=0.5)
+        validator = Validator(validation, imgsz, workers=int(settings.workers))
+        found, scores = {}, {}
+        for stage, network in networks.items():
+            found[stage] = validator.detections(network)
+            scores[stage] = score(validator.truth, found[stage])
+            log.info(f"{stage.capitalize()}: AP {100 * _ap(scores[stage]):.1f}")
+
+    start = max(("aligned", "changed"), key=lambda stage: _ap(scores[stage]))
+    trained = _distil(replace(plan, model=models[start]), folder, started)
+    if trained:
+        scores["distilled"] = Scores(trained.metrics, trained.per_class, trained.dense)
+    kept = "distilled" if trained and _ap(trained) >= _ap(scores[start]) else start
+
+    def finish() -> SwapResult:
+        if kept != "distilled":
+            log.warning(f"Distilling gained nothing, so the {kept} weights are kept. Try more time or a lower --lr.")
+            save_weights(folder / LAST, models[kept])
+            write_evaluation(folder, validator.truth, found[kept], image_path=validation.path, plots=settings.plots)
+            if trained:
+                write_json(folder / RESULT, replace(trained, **vars(scores[kept])))
+        result = SwapResult(
+            **vars(scores[kept]),
+            weights=folder / LAST,
+            kept=kept,
+            stages={stage: each.metrics["AP"] for stage, each in scores.items()}
+            | ({} if trained else {"distilled": None}),
+            changed_sites=plan.changed_sites,
+            sites=len(plan.model.sites()),
+            latency_ms={"before": before, "after": after},
+            steps=trained.steps if trained else 0,
+            seconds=trained.seconds if trained else time.time() - started,
+        )
+        write_json(folder / SUMMARY, result)
+        return result
+
+    return ranks.on_first(finish)
+
+
+def _aligned(plan: SwapPlan) -> Detector:
+    imgsz = int(plan.settings.imgsz)
+    pictures = [read_picture(file, imgsz) for file in some_files(plan.data.splits["train"], ALIGNMENT_IMAGES)]
+    model, original = (copy.deepcopy(each).to(plan.device).eval() for each in (plan.model, plan.original))
+    align(model, original, letterbox(pictures, (imgsz, imgsz), plan.device)[0])
+    return model.cpu()
+
+
+def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
+    """None if it diverges."""
+    try:
+        return fit(
+            plan, folder, resume=True, started=started, objective=lambda model: Distillation(model, plan.original)
+        )
+    except DivergedError as error:
+        log.warning(str(error))
+        return None
+    except StoppedError as error:
+        raise StoppedError(str(error).replace("detlab train", "detlab swap", 1), error.args[1]) from None
+
+
+def _ap(scores: Scores) -> float:
+    return scores.metrics["AP"] or 0.0
+
+
+def _read_summary(folder: Path) -> SwapResult | None:
+    if not (path := folder / SUMMARY).is_file():
+        return None
+    try:
+        result = msgspec.json.decode(
+            read_bytes(path, limit=2**26), type=SwapResult, dec_hook=lambda _, text: Path(text)
+        )
+    except msgspec.DecodeError as error:
+        raise DetlabError(f"{path}: damaged ({error}). Remove it, and resume again.") from error
+    return replace(result, weights=folder / LAST)
