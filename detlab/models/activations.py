@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import FiniteFloat
 from torch import Tensor, nn
 
+from detlab.models.blocks.registry import Kernel
 from detlab.models.registry import Factory, Registry, parameters_of
 
 ACTIVATIONS = Registry("activation")
@@ -149,7 +150,7 @@ def prelu(channels: int, init: FiniteFloat = 0.25) -> nn.Module:
 class FReLU(nn.Module):
     """max(x, BatchNorm(depthwise convolution of x))"""
 
-    def __init__(self, channels: int, kernel: PositiveInt = 3) -> None:
+    def __init__(self, channels: int, kernel: Kernel = 3) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels, channels, kernel, padding="same", groups=channels, bias=False)
         self.bn = nn.BatchNorm2d(channels, eps=0.001)

@@ -27,7 +27,6 @@ MODULES: dict[str, tuple[Any, ...]] = {  # their name: our block, then our name 
     "Conv": ("Conv", "out", "kernel", "stride", "padding", "groups", "dilation", "act"),
     "DWConv": ("DWConv", "out", "kernel", "stride", Only(1), "act"),
     "GhostConv": ("GhostConv", "out", "kernel", "stride", NO_GROUPS, "act"),
-    "RepConv": ("RepConv", "out", Only(3), "stride"),
     "Focus": ("Focus", "out", "kernel", Only(1)),
     "Bottleneck": ("Bottleneck", "out", "shortcut", NO_GROUPS),
     "BottleneckCSP": ("BottleneckCSP", "out", "shortcut", NO_GROUPS, Only(0.5)),
@@ -135,17 +134,24 @@ class _Translator:
         self.file, self.size, self.letter = file, size, letter
         self.rows: list[dict[str, Any]] = []
         match file.head[-1]:
-            case [_, _, "Detect", [_, _, *_]]:  # the head is given anchors
+            case [_, _, "Detect", [_, "anchors" | list()]]:
                 self.from_yolov5 = True
             case _:
                 self.from_yolov5 = False
+        match file.anchors:  # YOLOv5 takes a layer as wide as the head's output for an output, and does not scale it
+            case int(count) if self.from_yolov5:
+                self.unscaled = count * (file.nc + 5)
+            case [list(sides), *_] if self.from_yolov5:
+                self.unscaled = len(sides) // 2 * (file.nc + 5)
+            case _:
+                self.unscaled = 0
 
     def add(self, content: Any) -> None:
         if not (isinstance(content, list) and len(content) == 4):
             raise DetlabError("expected a row of [from, repeats, module, arguments].")
         row = ForeignRow.parse(dict(zip(ForeignRow.model_fields, content, strict=True)))
         translated = self._name_arguments(row) | {"from": row.sources, "repeats": self.size.repeats(row.repeats)}
-        if isinstance(out := translated.get("out"), int) and 0 < out <= 65_536:
+        if isinstance(out := translated.get("out"), int) and 0 < out <= 65_536 and out != self.unscaled:
             translated["out"] = self.size.channels(out, self.file.channel_multiple)
         self.rows.append(self._apply_hidden_rules(row, translated))
 
@@ -173,8 +179,8 @@ class _Translator:
         match row.module:
             case "Conv" if isinstance(kernel := named.get("kernel"), int) and kernel % 2 == 0:
                 return {"padding": kernel // 2} | named
-            case "Bottleneck" if self.from_yolov5:
-                return named | {"first_kernel": 1}
+            case "Bottleneck" | "BottleneckCSP":
+                return named | {"first_kernel": 1 if self.from_yolov5 else 3}
             case "C3k2" if self.letter in ("m", "l", "x"):
                 return named | {"c3k": True}
             case "A2C2f" if named.get("attention") is False:

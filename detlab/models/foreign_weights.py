@@ -20,9 +20,10 @@ DERIVED = ("dfl.conv.weight", "anchor_grid")  # constants that their heads store
 def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
     """A new detector with the file's network, activations and class names, and the file's tensors under its names."""
     checkpoint = read_pickle(path)
-    pickled = (checkpoint.get("ema") or checkpoint.get("model")) if isinstance(checkpoint, dict) else checkpoint
+    places = [checkpoint.get("ema"), checkpoint.get("model")] if isinstance(checkpoint, dict) else [checkpoint]
+    pickled = next((content for content in places if isinstance(content, Record)), Record())
     try:
-        config = plain_copy(vars(pickled).get("yaml")) if isinstance(pickled, Record) else None
+        config = plain_copy(vars(pickled).get("yaml"))
         if not (isinstance(config, dict) and is_foreign(config)):
             raise DetlabError("holds no YOLOv5 or Ultralytics detector. Give a checkpoint as their training saves it.")
         modules, names = modules_of(pickled), plain_copy(vars(pickled).get("names"))

@@ -40,8 +40,7 @@ def bottleneck(
 
 
 def rep_bottleneck(channels: int, activation: ActivationFactory) -> Residual:
-    first = rep_conv(channels, channels, activation=activation)
-    return Residual(True, cv1=first, cv2=Conv(channels, channels, 3, activation=activation))
+    return Residual(True, cv1=rep_conv(channels, activation), cv2=Conv(channels, channels, 3, activation=activation))
 
 
 def ghost_bottleneck(channels: int, activation: ActivationFactory) -> Residual:

@@ -112,11 +112,10 @@ class ParallelConvs(nn.Module):
             delattr(self, name)
 
 
-@register_block("RepConv")
-def rep_conv(channels: int, out: Channels, stride: Stride = 1, *, activation: ActivationFactory) -> ParallelConvs:
+def rep_conv(channels: int, activation: ActivationFactory) -> ParallelConvs:
     """A 3×3 and a 1×1 convolution side by side."""
-    large, small = (Conv(channels, out, kernel, stride, linear=True, activation=activation) for kernel in (3, 1))
-    return ParallelConvs(activation(out), conv1=large, conv2=small)
+    large, small = (Conv(channels, channels, kernel, linear=True, activation=activation) for kernel in (3, 1))
+    return ParallelConvs(activation(channels), conv1=large, conv2=small)
 
 
 def large_depthwise(channels: int, activation: ActivationFactory) -> ParallelConvs:

@@ -87,6 +87,7 @@ class BottleneckCSP(nn.Module):
         out: Channels,
         repeats: Repeats = 1,
         shortcut: bool = True,
+        first_kernel: Kernel = 1,
         *,
         activation: ActivationFactory,
     ) -> None:
@@ -94,7 +95,7 @@ class BottleneckCSP(nn.Module):
         hidden = out // 2
         self.cv1 = Conv(channels, hidden, activation=activation)
         self.m = nn.Sequential(
-            *(bottleneck(hidden, hidden, shortcut, 1, 1, activation=activation) for _ in range(repeats))
+            *(bottleneck(hidden, hidden, shortcut, first_kernel, 1, activation=activation) for _ in range(repeats))
         )
         self.cv3 = nn.Conv2d(hidden, hidden, 1, bias=False)
         self.cv2 = nn.Conv2d(channels, hidden, 1, bias=False)

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from detlab.models.blocks.registry import register_block
-from detlab.models.sites import ActivationFactory, Site, activation_of
+from detlab.models.sites import Activation, ActivationFactory, Site, activation_of
 from detlab.utils.errors import DetlabError, suggest
 
 ModelName = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # not `hf-hub:…`, which would download without being asked
-ACTIVATION_CLASSES = {  # of torch and timm. Sigmoid and Hardsigmoid are gates, and stay as they are.
-    *("ReLU", "ReLU6", "LeakyReLU", "PReLU", "ELU", "GELU", "QuickGELU"),
-    *("SiLU", "Swish", "Mish", "Hardswish", "HardSwish"),
-}
+ACTIVATION_MODULES = ("torch.nn.modules.activation", "timm.layers.activations")
+NOT_SITES = ("sigmoid", "softmax", "attention")  # gates and attention, which also live there
+FUNCTIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish")
 
 
 @register_block("Timm")
@@ -33,11 +33,10 @@ class Timm(nn.Module):
         self.register_buffer("deviation", torch.tensor(self.body.pretrained_cfg["std"])[:, None, None])
         self.output = list(zip(self.body.feature_info.channels(), self.body.feature_info.reduction(), strict=True))
 
-        for name, (channels, channels_last) in _trace_activations(self.body).items():
+        for name, (channels, channels_last) in _Tracer().sites_of(self.body).items():
             site = activation(channels)
             if isinstance(site, Site):
-                original = self.body.get_submodule(name)
-                site.native = activation_of(type(original).__name__, vars(original))
+                site.native = _native(self.body.get_submodule(name))
             self.body.set_submodule(name, ChannelsLast(site) if channels_last else site)
 
     def reset_parameters(self) -> None:
@@ -75,28 +74,46 @@ def _create(name: str, pretrained: bool) -> Any:
         raise DetlabError(f"timm cannot make '{name}': {error}{remedy}") from error
 
 
-def _trace_activations(body: Any) -> dict[str, tuple[int, bool]]:
-    """The channel count of each activation that runs, and whether its channels come last, as after a linear layer."""
-    seen: dict[str, set[tuple[int, bool]]] = defaultdict(set)
-    names = {module: name for name, module in body.named_modules()}
-    after_linear = False
+def _is_activation(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__module__.startswith(ACTIVATION_MODULES) and not any(w in kind.__name__.lower() for w in NOT_SITES)
 
-    def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        nonlocal after_linear
-        if isinstance(module, nn.Linear | nn.Conv2d):
-            after_linear = isinstance(module, nn.Linear)
-        elif type(module).__name__ in ACTIVATION_CLASSES:
-            seen[names[module]].add((inputs[0].shape[-1 if after_linear else 1], after_linear))
 
-    hooks = [module.register_forward_pre_hook(note) for module in names]
-    with torch.no_grad():
-        body.eval()(torch.zeros(1, 3, 64, 64))
-    body.train()
-    for hook in hooks:
-        hook.remove()
-    for name, uses in seen.items():
-        if len(uses) > 1:
-            raise DetlabError(
-                f"its activation {name} serves several widths, so it cannot be a site. Use another model."
-            )
-    return {name: uses.pop() for name, uses in seen.items()}
+def _native(module: nn.Module) -> Activation:
+    name = type(module).__name__
+    return activation_of("GELU", {"approximate": "tanh"}) if name == "GELUTanh" else activation_of(name, vars(module))
+
+
+class _Tracer(TorchFunctionMode):
+    """Finds a model's activations by running it, and refuses a model with one that no site could replace."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.uses: dict[nn.Module, set[tuple[int, bool]]] = defaultdict(set)
+        self.after_linear = self.inside_activation = False
+
+    def sites_of(self, body: nn.Module) -> dict[str, tuple[int, bool]]:
+        """Each activation's channel count, and whether its channels come last, as they do after a linear layer."""
+        found = {name: module for name, module in body.named_modules() if _is_activation(module)}
+        for module in found.values():  # the hooks go when the modules are replaced
+            module.register_forward_pre_hook(self._enter)
+            module.register_forward_hook(lambda *_: setattr(self, "inside_activation", False))
+        with torch.no_grad(), self:
+            body.eval()(torch.zeros(1, 3, 64, 64))
+        body.train()
+        for name, module in found.items():
+            if len(self.uses[module]) > 1:
+                raise DetlabError(f"its activation {name} serves several widths, so it cannot be a site. Use another.")
+        return {name: self.uses[module].pop() for name, module in found.items() if self.uses[module]}
+
+    def _enter(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.inside_activation = True
+        self.uses[module].add((inputs[0].shape[-1 if self.after_linear else 1], self.after_linear))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__name__.rstrip("_")
+        if name in ("linear", "conv2d"):
+            self.after_linear = name == "linear"
+        elif name in FUNCTIONS and not self.inside_activation:
+            raise DetlabError(f"its code calls {name} directly, where no other activation could go. Use another model.")
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,195 @@
+"""Checkpoints that the installed peer saves, and others that only claim to be such."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import detlab
+from detlab.models.summary import count_parameters
+from detlab.models.weights import load_weights, save_weights
+from detlab.utils.errors import DetlabError
+
+NARROW = {"width_multiple": 0.0625, "depth_multiple": 0.2}
+UNCHANGED = "yolov5n yolov6n yolov8n yolov8n-ghost-p6 yolov9t yolov10n yolo11n yolo12n yolo26n"
+NARROWED = {
+    "yolov3-tiny": NARROW,
+    "yolov3-spp": NARROW,
+    "yolo12l": {"scales": {"l": [0.3, 0.25, 512]}},
+    "yolo11m": {"scales": {"m": [0.3, 0.125, 1024]}},
+}
+BRANCHED = {  # the blocks of the large YOLOv9 models, in a small one
+    "nc": 4,
+    "backbone": [
+        [-1, 1, "nn.Identity", []],
+        [-1, 1, "Conv", [16, 3, 2]],
+        [-1, 1, "ADown", [16]],
+        [1, 1, "CBLinear", [[8]]],
+        [2, 1, "CBLinear", [[8, 24]]],
+        [0, 1, "Focus", [8, 3]],
+        [[3, 4, -1], 1, "CBFuse", [[0, 0]]],
+        [-1, 1, "DWConv", [24, 3, 2]],
+        [[4, -1], 1, "CBFuse", [[1]]],
+        [-1, 2, "BottleneckCSP", [24]],
+    ],
+    "head": [
+        [-1, 1, "RepNCSPELAN4", [16, 16, 8, 1]],
+        [-1, 1, "Conv", [16, 4, 2, 1, 2]],
+        [-1, 1, "Conv", [16, 3, 1, "None", 1, 2, False]],
+        [[10, 12], 1, "Detect", ["nc"]],
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def build_peer(peer_file):
+    from ultralytics.nn.tasks import DetectionModel, yaml_model_load
+
+    def build(name, **changes):
+        torch.manual_seed(0)
+        config = yaml_model_load(peer_file(name)) if name else copy.deepcopy(BRANCHED)
+        return DetectionModel(config | changes, verbose=False)
+
+    return build
+
+
+def save(peer, path, **extra):
+    torch.save({"epoch": -1, "model": None, "ema": peer, "train_args": {"imgsz": 416}, **extra}, path)
+    return path
+
+
+@torch.no_grad()
+def peer_outputs(peer, images, branch):
+    """Dense xyxy boxes and scores, decoded by the peer."""
+    head, raw = peer.model[-1], peer(images)[1]
+    head.xyxy = True
+    dense = head._inference(raw.get(branch, raw)).transpose(1, 2)
+    return dense[..., :4], dense[..., 4:]
+
+
+@torch.no_grad()
+def assert_same_outputs(model, peer, images):
+    for nms_free in {False, model.head.end_to_end}:
+        model.head.nms_free = nms_free
+        boxes, scores = peer_outputs(peer, images, "one2one" if nms_free else "one2many")
+        assert (scores[0] / scores[1] - 1).abs().max() > 0.01  # or the comparison would prove nothing
+        for variant in (model, model.fused()):
+            our_boxes, our_scores = variant.decode(variant(images))
+            torch.testing.assert_close(our_boxes, boxes, rtol=1e-4, atol=1e-3)
+            torch.testing.assert_close(our_scores, scores, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", [*UNCHANGED.split(), *NARROWED, None])
+def test_outputs_equal_the_peers(name, build_peer, settle, tmp_path):
+    peer = build_peer(name, **NARROWED.get(name, {}))
+    images = settle(peer)
+    assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
+
+
+def test_each_site_is_what_the_file_holds(build_peer, settle, tmp_path):
+    peer = build_peer(None, activation="torch.nn.LeakyReLU(0.2)")  # its RepConv and BottleneckCSP keep SiLU
+    peer.model[1].act = nn.PReLU(init=0.4)
+    peer.names = dict(enumerate(["no", "yes", "010", "cat"]))
+    images = settle(peer)
+    model = load_weights(save(peer, tmp_path / "peer.pt"))
+
+    usual = "leaky_relu(negative_slope=0.2)"
+    unusual = {site: name for site, name in model.site_activations().items() if name != usual}
+    kept_silu = ["model.9.act", "model.10.cv2.0.m.0.cv1.act", "model.10.cv3.0.m.0.cv1.act"]
+    assert unusual == {"model.1.act": "prelu(init=0.4)"} | dict.fromkeys(kept_silu, "silu")
+    assert (model.class_names, model.imgsz) == (("no", "yes", "010", "cat"), 416)
+    save_weights(tmp_path / "ours.safetensors", model)
+    assert_same_outputs(load_weights(tmp_path / "ours.safetensors"), peer, images)
+
+
+def test_a_bias_before_batch_norm_is_folded_in(build_peer, settle, tmp_path):
+    peer = build_peer(None)
+    peer.model[1].conv.bias = nn.Parameter(torch.linspace(-1, 1, 16))
+    images = settle(peer)
+    assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
+
+
+def test_half_precision_loads_without_the_peer(build_peer, tmp_path):
+    path = save(build_peer(None).half(), tmp_path / "peer.pt")
+    program = "import sys; sys.modules['ultralytics'] = None; from detlab.cli.main import main; exit(main())"
+    result = subprocess.run([sys.executable, "-c", program, "model", path, "--json"], capture_output=True, check=True)
+    assert json.loads(result.stdout)["classes"] == 4
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda peer: delattr(peer.model[1], "bn"), r"model\.1\.bn\.weight is missing"),
+        (lambda peer: peer.model[1].register_buffer("extra", torch.ones(1)), r"model\.1\.extra has no place"),
+        (lambda peer: peer.yaml.update(nc=5), "has the shape"),
+        (lambda peer: setattr(peer.model[1], "act", nn.Softsign()), r"model\.1\.act: Unknown activation 'Softsign'"),
+        (lambda peer: setattr(peer.model[12], "act", nn.ReLU()), r"differ from its own YAML at model\.12"),
+        (lambda peer: peer.yaml["head"][-1].__setitem__(2, "Segment"), "Segment is a head for segmentation"),
+        (lambda peer: peer.yaml["head"].append(peer.yaml["head"]), "contain themselves"),
+        (lambda peer: peer.model[1]._modules.update(loop=peer), "contain themselves"),
+    ],
+)
+def test_loading_is_strict(damage, message, build_peer, tmp_path):
+    peer = build_peer(None)
+    damage(peer)
+    with pytest.raises(DetlabError, match=rf"peer\.pt.*{message}"):
+        load_weights(save(peer, tmp_path / "peer.pt"))
+
+
+@pytest.mark.parametrize("function", [os.mkdir, exec, subprocess.call])
+def test_nothing_in_a_file_is_run(function, tmp_path):
+    trace = tmp_path / "trace"
+    argument = {os.mkdir: str(trace), exec: f"open({str(trace)!r}, 'w')", subprocess.call: ["touch", str(trace)]}
+
+    class Payload:
+        def __reduce__(self):
+            return function, (argument[function],)
+
+    torch.save({"model": Payload()}, tmp_path / "payload.pt")
+    with pytest.raises(DetlabError, match=r"payload\.pt"):
+        load_weights(tmp_path / "payload.pt")
+    assert not trace.exists()
+
+
+@pytest.mark.parametrize(
+    "content", [nn.Linear(2, 2), nn.Linear(2, 2).state_dict(), [1], {"model": torch.ones(2)}, {"ema": torch.ones(2)}]
+)
+def test_checkpoints_of_other_programs_are_refused(content, tmp_path):
+    torch.save(content, tmp_path / "other.pt")
+    with pytest.raises(DetlabError, match="holds no YOLOv5 or Ultralytics detector"):
+        load_weights(tmp_path / "other.pt")
+
+
+@pytest.fixture(scope="module")
+def whole_file(build_peer, tmp_path_factory):
+    return save(build_peer(None), tmp_path_factory.mktemp("peer") / "whole.pt")
+
+
+@given(share=st.floats(0, 0.999))
+def test_a_truncated_file_is_refused(whole_file, share):
+    content, cut = whole_file.read_bytes(), whole_file.with_name("cut.pt")
+    cut.write_bytes(content[: int(len(content) * share)])
+    with pytest.raises(DetlabError, match="cut short"):
+        load_weights(cut)
+
+
+def test_published_yolov5n_is_the_shipped_network(real_data):
+    model, shipped = load_weights(real_data / "weights" / "yolov5n.pt"), detlab.build_model("yolov5n")
+    assert count_parameters(model) == 1_872_157
+    assert model.class_names[:2] == ("person", "bicycle")
+    torch.testing.assert_close(shipped.head.anchors, model.head.anchors)
+    shipped.load_state_dict(model.state_dict())
+    images = torch.rand(1, 3, 64, 96)
+    torch.testing.assert_close(shipped.eval().decode(shipped(images)), model.decode(model(images)))
+
+
+def test_published_yolov5n_scores_its_known_ap(real_data):
+    scores = detlab.val(weights=real_data / "weights/yolov5n.pt", data=real_data / "coco", imgsz=640, iou=0.65)
+    assert scores.metrics["AP"] == pytest.approx(0.3066, abs=0.003)

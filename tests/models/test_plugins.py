@@ -1,0 +1,119 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import detlab
+from detlab.cli.main import main
+from detlab.models.plugins import load_plugins, loaded_plugin_files
+from detlab.models.weights import load_weights, save_weights
+from detlab.utils.errors import DetlabError
+
+pytestmark = pytest.mark.usefixtures("scratch_registries")
+PLUGIN = '''
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+import detlab
+
+
+@detlab.register_activation("powered")
+def powered(x, power: float = 2.0):
+    """max(x, 0) to a power"""
+    return x.relu() ** power
+
+
+@detlab.register_activation("snake")
+class Snake(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.alpha = nn.Parameter(torch.rand(channels, 1, 1) + 0.5)
+
+    def forward(self, x):
+        return x + torch.sin(self.alpha * x) ** 2 / self.alpha
+
+
+@detlab.register_block("Patchify")
+def patchify(channels, out: int, stride: int = 2, *, activation):
+    return nn.Sequential(nn.Conv2d(channels, out, stride, stride), activation(out))
+'''
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    return tmp_path / "mine.py"
+
+
+def test_own_activations_and_blocks_learn_save_and_reload(plugin, small, write_model, tmp_path):
+    load_plugins([plugin, plugin])
+    load_plugins([plugin])
+    assert loaded_plugin_files() == [plugin.resolve()]
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.py"]
+
+    small["backbone"][0] = {"block": "Patchify", "out": 8, "stride": 4}
+    small["scales"] = {"only": {"width": 2}}
+    model, images = detlab.build_model(write_model(small), act="snake,neck=powered(1.5)"), torch.rand(2, 3, 16, 16)
+    assert (model.features[0].channels, model.head.strides) == (16, (4, 8))
+    model.decode(model(images))[0].sum().backward()
+    assert model.get_parameter("model.0.1.function.alpha").grad.abs().sum() > 0
+
+    save_weights(tmp_path / "w.safetensors", model.eval())
+    loaded = load_weights(tmp_path / "w.safetensors")
+    assert loaded.site_activations()["model.2.act"] == "powered(power=1.5)"
+    torch.testing.assert_close(loaded.decode(loaded(images)), model.decode(model(images)))
+
+
+def test_weights_name_the_plugin_that_they_need(small, write_model, tmp_path):
+    from detlab.models.activations import ACTIVATIONS
+
+    detlab.register_activation("soft_sign")(torch.nn.Softsign)
+    save_weights(tmp_path / "w.safetensors", detlab.build_model(write_model(small), act="soft_sign"))
+    del ACTIVATIONS._names["softsign"]
+    with pytest.raises(DetlabError, match=r"w\.safetensors: Unknown activation 'soft_sign'.*--plugin"):
+        load_weights(tmp_path / "w.safetensors")
+
+
+def test_own_blocks_work_in_a_foreign_file(plugin, write_model, capsys):
+    file = write_model(
+        {"width_multiple": 0.5, "backbone": [[-1, 1, "Patchify", [32, 4]]], "head": [[[0], 1, "Detect", ["nc"]]]}
+    )
+    assert main(["model", str(file), "--plugin", str(plugin), "--act", "snake", "--imgsz", "64", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["layers"][0]["shape"], printed["sites"]) == ([16, 16, 16], {"snake": 5})
+
+
+def test_installed_packages_are_found_by_entry_point(plugin, tmp_path, monkeypatch, capsys):
+    (info := tmp_path / "mine-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[detlab.plugins]\nmine = mine\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["activations"]) == 0
+    del sys.modules["mine"]
+    assert "max(x, 0) to a power" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x = 1\n1 / 0", "line 2: the plug-in failed: ZeroDivisionError"),
+        ("def", "SyntaxError"),
+        ("import detlab\ndetlab.register_activation('ReLU')(lambda x: x)", "'ReLU' is taken"),
+        (None, "no such Python file"),
+    ],
+)
+def test_a_broken_plugin_is_named(content, message, tmp_path):
+    if content:
+        (tmp_path / "broken.py").write_text(content)
+    with pytest.raises(DetlabError, match=rf"broken\.py.*{message}"):
+        load_plugins([tmp_path / "broken.py"])
+
+
+def test_a_block_that_misstates_its_channels_is_named(small, write_model):
+    detlab.register_block("Widen")(lambda channels: torch.nn.Conv2d(channels, 99, 1))
+    small["neck"].insert(0, {"block": "Widen"})
+    with pytest.raises(DetlabError, match=r"layer 2 \(Widen\): it gives 99 channels"):
+        detlab.build_model(write_model(small))

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from detlab.models.catalogue import build_model
+from detlab.models.weights import load_weights, save_weights, transfer
+from detlab.utils.errors import DetlabError
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_a_file_keeps_weights_activations_and_names(small, write_model, settle, tmp_path):
+    model = build_model(write_model(small), act="leaky_relu(0.3),stem=frelu,head=acon_c", seed=1)
+    model.class_names, model.imgsz = ("no", "1.10", "猫"), 96
+    images = settle(model, side=16)
+    save_weights(tmp_path / "w.safetensors", model)
+    loaded = load_weights(tmp_path / "w.safetensors")
+    assert (loaded.site_activations(), loaded.class_names) == (model.site_activations(), model.class_names)
+    assert loaded.imgsz == 96
+    torch.testing.assert_close(loaded.decode(loaded(images)), model.decode(model(images)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["anchor_free", "anchor_based"])
+def test_stored_weights_give_their_stored_outputs(name):
+    """Users' files depend on this. If it fails, mend the code; `stored/generate.py` is for adding a file."""
+    model, expected = load_weights(STORED / f"{name}.safetensors"), load_file(STORED / f"{name}.outputs.safetensors")
+    outputs = model.decode(model(expected["images"]))
+    torch.testing.assert_close(outputs, (expected["boxes"], expected["scores"]), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut short"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"oops"), "damaged"),
+        (lambda path: save_file({"x": torch.ones(1)}, path), "another program"),
+        (lambda path: torch.save({}, path), "not a safetensors file"),
+        (Path.unlink, "no such file"),
+    ],
+)
+def test_bad_files_are_refused(damage, message, small, write_model, tmp_path):
+    save_weights(path := tmp_path / "w.safetensors", build_model(write_model(small)))
+    damage(path)
+    with pytest.raises(DetlabError, match=rf"w\.safetensors: .*{message}"):
+        load_weights(path)
+
+
+@pytest.fixture(params=[{"bins": 4, "end_to_end": True}, {"block": "AnchorDetect", "anchors": 2}])
+def named(request, small, write_model):
+    """Builds the small model for some class names, with each kind of head."""
+    small["head"] = {"block": "Detect", "from": ["fine", "coarse"]} | request.param
+
+    def build(names, seed=0):
+        model = build_model(write_model(small), nc=len(names), seed=seed).eval()
+        model.class_names = tuple(names)
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize("names", ["abc", "cab", "Cb", "xyz", "bxaz"])
+def test_classes_are_matched_by_name_and_the_rest_are_reset(names, named, settle):
+    source, target = named("abc", seed=1), named(names)
+    images = settle(source, side=16)
+    reset = transfer(source, target)
+    (old_boxes, old), (boxes, scores) = (model.decode(model(images)) for model in (source, target))
+
+    torch.testing.assert_close(boxes, old_boxes)
+    for index, name in enumerate(names.lower()):
+        equal = [torch.allclose(scores[..., index], old[..., other], atol=0) for other in range(3)]
+        assert equal == [name == other for other in "abc"]
+    outputs = {name for name, module in target.named_modules() if module in target.head.class_rows()}
+    assert {name.rpartition(".")[0] for name in reset} == (outputs if "x" in names else set())
+
+
+def test_a_class_branch_of_another_width_is_reset(small, write_model):
+    source, target = (build_model(write_model(small), nc=classes, seed=classes) for classes in (80, 2))
+    reset = transfer(source, target)
+    assert reset
+    assert all(name.startswith("model.3.cv3.") for name in reset)
+    assert torch.equal(source.model[0].conv.weight, target.model[0].conv.weight)
+
+
+def test_only_sites_with_another_activation_are_reset(small, write_model):
+    source, target = (build_model(write_model(small), act=act) for act in ("prelu", "prelu,stem=acon_c,neck=relu"))
+    assert transfer(source, target) == [f"model.0.act.function.{name}" for name in ("p1", "p2", "beta")]
+
+
+def test_weights_of_another_network_are_refused(small, write_model):
+    source = build_model(write_model(small))
+    small["backbone"][0]["out"] = 16
+    with pytest.raises(DetlabError, match=r"do not fit .*model\.0\.conv\.weight has the shape"):
+        transfer(source, build_model(write_model(small), nc=7))
