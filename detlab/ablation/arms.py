@@ -15,8 +15,10 @@ from detlab.utils.errors import DetlabError
 LEAST_POINTS, MOST_POINTS = 5, 20  # on a learning curve
 NAMES = ("data", "model", "scale", "act", "weights", "recipe")  # what these name is in a plan's identity
 
+Reader = Callable[[Settings], Data]
 
-def data_reader() -> Callable[[Settings], Data]:
+
+def data_reader() -> Reader:
     """`load_data`, for each dataset once."""
     read: dict[tuple[Path, bool, bool], Data] = {}
 
@@ -29,7 +31,7 @@ def data_reader() -> Callable[[Settings], Data]:
     return reader
 
 
-def plan_arm(name: str, options: Options, shared: Options, read: Callable[[Settings], Data]) -> Plan:
+def plan_arm(name: str, options: Options, shared: Options, read: Reader) -> Plan:
     """The arm's plan for seed 0, with `shared` on top of its own options."""
     try:
         settings = load_settings(merge(options, shared | {"seed": 0}))

@@ -7,24 +7,26 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import ExitStack, suppress
+from typing import Self
 
 import loky
 import psutil
 import torch
 
-from detlab.ablation.arms import data_reader
+from detlab.ablation.arms import Reader, data_reader
 from detlab.ablation.registrations import Registrations
-from detlab.ablation.runs import Run
 from detlab.ablation.study_folder import LOG
+from detlab.ablation.work import Run
 from detlab.data.pool import pool_bytes
 from detlab.training.interrupts import noted_signals
 from detlab.training.memory import bytes_per_image
 from detlab.training.plan import Plan
-from detlab.utils.console import log
+from detlab.utils.console import console, log
 from detlab.utils.devices import cache_budget, choose_device, free_memory
 from detlab.utils.errors import DetlabError, StoppedError
 
 RUNS_ON_A_GPU = 3  # a small model leaves most of a GPU idle
+MOST_JOBS = 1024
 MOST_THREADS = 8  # that speed up one run
 PROCESS_BYTES = 2**30  # what a worker takes before it holds any data
 
@@ -50,7 +52,12 @@ def places(plans: Sequence[Plan], device: str, jobs: int | None) -> list[str]:
     return [str(devices[index % len(devices)]) for index in range(jobs)]
 
 
-def run_locally(runs: Sequence[Run], devices: Sequence[str], show: Callable[[], None]) -> None:
+def full_speed_runs(devices: Sequence[str], threads: int) -> int:
+    """How many runs can go on at once without slowing each other."""
+    return min(len(devices), max(loky.cpu_count() // threads, 1)) if devices[0] == "cpu" else len(set(devices))
+
+
+def run_locally(runs: Sequence[Run], devices: Sequence[str], read: Reader, show: Callable[[], None]) -> None:
     """Carry out `runs` in order, one at a time on each of `devices`. `show` is called now and then."""
     devices = devices[: len(runs)]
     if len(devices) > 1:
@@ -61,7 +68,6 @@ def run_locally(runs: Sequence[Run], devices: Sequence[str], show: Callable[[], 
         else:
             _share_out(list(runs), devices, registrations, show)
             return
-    read = data_reader()
     for run in runs:
         run.carry_out(read, devices[0])
         show()
@@ -115,7 +121,7 @@ class _Worker:
                 os.kill(self._pid.result(), signal.SIGTERM)
             self._pid = None
 
-    def __enter__(self) -> "_Worker":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -125,6 +131,7 @@ class _Worker:
 def _start(parent: int, registrations: Registrations) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs; the parent passes Ctrl-C on
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    console.quiet = True  # the parent draws the progress
     registrations.install()
 
 

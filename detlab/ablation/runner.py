@@ -1,16 +1,24 @@
-"""A study from its definition to its summary."""
+"""A study from its definition to its report."""
 
 import shlex
-from collections.abc import Sequence
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from detlab.ablation import local
 from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable, steps_of
-from detlab.ablation.comparison import Comparison, compare_runs
-from detlab.ablation.local import default_threads, places, run_locally
-from detlab.ablation.runs import Run
+from detlab.ablation.costs import Costs
+from detlab.ablation.progress import following, roughly, seconds_left
+from detlab.ablation.report.page import write_report
+from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import RECORD, SUMMARY, Record, read_record, run_folder
-from detlab.cfg.loader import load_settings
+from detlab.ablation.study_folder import BUDGET, COSTS, RECORD, SUMMARY, Record, arm_folder, read_json, read_record
+from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
+from detlab.ablation.work import Budget, Pacing, Run, Timing, Work
+from detlab.cfg.loader import Options, load_settings
+from detlab.cfg.units import seconds
+from detlab.deploy import require_onnx
 from detlab.training.plan import Plan
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
 from detlab.utils.console import log
@@ -19,72 +27,178 @@ from detlab.utils.files import write_json
 from detlab.utils.folders import locked, new_folder
 
 
-def run_study(study: Study, out: Path | None, *, jobs: int | None = None) -> Comparison:
-    record = read_record(out) if out else Record()
-    arms = study.arm_options()
-    given = load_settings(next(iter(arms.values())))
-    seeds = study.seed_list(given.seed)
-    if given.time:
-        raise DetlabError("Give a study --epochs or --set steps=N.")
-    record.threads = record.threads or (
-        default_threads(len(arms) * len(seeds)) if given.threads == "auto" else given.threads
-    )
-    shared, read = (
-        {"threads": record.threads, "workers": record.threads, "plots": study.settings.get("plots", False)},
-        data_reader(),
-    )
-    plans = {name: plan_arm(name, options, shared, read) for name, options in arms.items()}
-    refuse_incomparable(plans)
+@dataclass(frozen=True)
+class Queued:
+    """A study whose jobs are on the cluster."""
 
-    folder = out or new_folder("ablate")
+    folder: Path
+    finished: int
+    runs: int
+    command: str  # that shows the progress, and in the end the report
+
+
+def run_study(study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False) -> StudyResult | Queued:
+    """Check every arm, do what is not yet done in `out`, and compare."""
+    runner = _Runner(study, read_record(out) if out else Record(), jobs, detach)
+    plans = runner.plan_arms()
+    folder = (out or new_folder("ablate")).resolve()
     with locked(folder):
-        record.study = study.model_dump(mode="json")
-        record.name_folders(plans)
-        _claim(folder, record, plans)
-        runs = [
-            Run(
-                name,
-                plan.settings.model_copy(update={"seed": seed}),
-                run_folder(folder, record.folders[name], seed),
-                steps_of(plan),
+        try:
+            return runner.run(folder, plans)
+        except (StoppedError, KeyboardInterrupt) as error:
+            number = error.args[1] if isinstance(error, StoppedError) else signal.SIGINT
+            state = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
+            raise StoppedError(f"Stopped. {state}. To continue: {_command(folder)}", number) from None
+
+
+class _Runner:
+    def __init__(self, study: Study, record: Record, jobs: int | None, detach: bool) -> None:
+        self.study, self.record, self.jobs, self.detach = study, record, jobs, detach
+        self.arms, self.read = study.arm_options(), data_reader()
+        self.given = load_settings(study.settings if "data" in study.settings else next(iter(self.arms.values())))
+        self.seeds = study.seed_list(self.given.seed)
+        self.on_cluster = study.executor == "slurm"
+        if self.on_cluster:
+            require_slurm()
+        elif detach:
+            raise DetlabError("--detach leaves jobs on a cluster, so it needs --executor slurm.")
+        if study.int8:
+            require_onnx()
+        if jobs is not None and not 1 <= jobs <= local.MOST_JOBS:
+            raise DetlabError(f"--jobs is {jobs}. Give 1 to {local.MOST_JOBS}.")
+        if record.folders and record.folders.keys().isdisjoint(self.arms):
+            raise DetlabError(
+                f"--out holds another study, of the arms {', '.join(record.folders)}. "
+                "Keep one of them to add arms to it, or give another --out."
             )
-            for seed in seeds
-            for name, plan in plans.items()
-        ]
+        self._settle_threads()
+
+    def plan_arms(self, steps: int | None = None) -> dict[str, Plan]:
+        """With `steps` in place of a time."""
+        plans = {}
+        for name, options in self.arms.items():
+            plans[name] = plan = plan_arm(name, options, self._shared(options, steps), self.read)
+            if options.get("batch") == "auto":
+                self.record.batch = int(plan.settings.batch)
+        refuse_incomparable(plans)
+        return plans
+
+    def run(self, folder: Path, plans: dict[str, Plan]) -> StudyResult | Queued:
+        study, record = self.study, self.record
+        record.study = study.model_dump(mode="json")
+        if not record.folders:
+            write_json(folder / RECORD, record)
+        if timed := [plan for plan in plans.values() if plan.settings.time]:
+            pacing = Pacing(timed[0].settings, folder / BUDGET)
+            if not self._do(folder, pacing, [], plans):
+                return Queued(folder, 0, len(plans) * len(self.seeds), _command(folder))
+            plans = self.plan_arms(_recorded_steps(pacing))
+
+        self._claim(folder, plans)
+        runs = [self._run(folder, name, plan, seed) for seed in self.seeds for name, plan in plans.items()]
+        timing = Timing({name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8)
+        if not self._do(folder, timing, runs, plans):
+            return Queued(folder, sum(run.done for run in runs), len(runs), _command(folder))
+
+        if not (result := stored_summary(folder, study, runs)):
+            result = summarise_study(folder, study, plans, runs)
+            write_report(result, study, plans)
+            write_json(folder / SUMMARY, result)
+        for warning in result.warnings:
+            log.warning(warning)
+        return result
+
+    def _settle_threads(self) -> None:
+        """The thread count changes rounding, so the first holds for the life of the study."""
+        record, given = self.record, self.given.threads
+        if given != "auto" and record.threads not in (None, given):
+            raise DetlabError(f"The study in --out runs with threads={record.threads}. Leave out threads={given}.")
+        default = self.study.slurm.cpus if self.on_cluster else local.default_threads(len(self.arms) * len(self.seeds))
+        record.threads = record.threads or (default if given == "auto" else given)
+
+    def _shared(self, options: Options, steps: int | None) -> Options:
+        """What the study decides for an arm."""
+        shared: Options = {"threads": self.record.threads, "plots": options.get("plots", False)}
+        settings = load_settings(options)
+        if steps and settings.time:
+            shared["steps"] = steps
+        if settings.batch == "auto" and self.record.batch:
+            shared["batch"] = self.record.batch
+        if self.on_cluster:
+            shared["device"] = "cpu"  # for the checks: a login node has no GPU
+            if self.study.slurm.gpus and settings.amp == "auto":
+                shared["amp"] = "bf16"
+            if settings.batch == "auto" and "batch" not in shared:
+                raise DetlabError("--batch auto cannot see the cluster's devices from here. Give a number.")
+        return shared
+
+    def _claim(self, folder: Path, plans: Mapping[str, Plan]) -> None:
+        """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
+        self.record.name_folders(plans)
+        homes = {arm_folder(folder, self.record, name): plan for name, plan in plans.items()}
+        for home, plan in homes.items():
+            if (home / CONFIG).is_file():
+                refuse_changes(home, plan)
+        write_json(folder / RECORD, self.record)
+        for home, plan in homes.items():
+            if not (home / CONFIG).is_file():
+                with opened(home, plan, resume=True):
+                    pass
+
+    def _run(self, folder: Path, name: str, plan: Plan, seed: int) -> Run:
+        changes = {"seed": seed}
+        if self.on_cluster and self.given.workers == "auto":
+            changes["workers"] = self.study.slurm.cpus
+        home = arm_folder(folder, self.record, name)
+        return Run(
+            name, plan.settings.model_copy(update=changes), home / f"seed{seed}", steps_of(plan), self.study.int8
+        )
+
+    def _do(self, folder: Path, measurement: Work, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:
+        """Carry out a measurement, which has its device to itself, and the runs. Return whether all is done."""
+        pieces = [work for work in (measurement, *runs) if not work.done]
+        if not pieces:
+            return True
+        if self.on_cluster:
+            cluster = Cluster(self.study.slurm, folder)
+            cluster.submit(pieces)
+            if not self.detach:
+                cluster.wait([measurement])
+                _tell_estimate(folder, runs, plans, self.study.slurm.parallel)
+                with following(runs) as look:
+                    cluster.wait(runs, look)
+            return not self.detach
+
+        devices = local.places(list(plans.values()), self.given.device, self.jobs)
+        if not measurement.done:
+            log.info(f"Measuring {measurement}.")
+            measurement.carry_out(self.read, devices[0])
         if waiting := [run for run in runs if not run.done]:
-            _train(waiting, places(list(plans.values()), given.device, jobs), folder)
-        folders = {
-            name: {run.settings.seed: None if run.diverged else run.folder for run in runs if run.arm == name}
-            for name in plans
-        }
-        comparison = compare_runs(folders, draws=study.draws, margin=study.margin)
-        write_json(folder / SUMMARY, comparison)
-        return comparison
+            log.info(f"Running {min(len(devices), len(waiting))} at a time. Writing to {folder}")
+            _tell_estimate(folder, runs, plans, local.full_speed_runs(devices, int(waiting[0].settings.threads)))
+            with following(runs) as look:
+                local.run_locally(waiting, devices, self.read, look)
+        return True
 
 
-def _claim(folder: Path, record: Record, plans: dict[str, Plan]) -> None:
-    """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
-    homes = {run_folder(folder, record.folders[name], 0).parent: plan for name, plan in plans.items()}
-    for home, plan in homes.items():
-        if (home / CONFIG).is_file():
-            refuse_changes(home, plan)
-    write_json(folder / RECORD, record)
-    for home, plan in homes.items():
-        with opened(home, plan, resume=True):
-            pass
+def _recorded_steps(pacing: Pacing) -> int:
+    budget = read_json(pacing.path, Budget)
+    assert budget
+    if seconds(budget.time) != seconds(str(pacing.settings.time)):
+        raise DetlabError(
+            f"{pacing.path.parent} holds another study: time was {budget.time} and is now {pacing.settings.time}. "
+            "Undo that, or give another --out."
+        )
+    log.info(f"In {budget.time} the baseline takes {budget.steps:,} steps, which every arm gets.")
+    return budget.steps
 
 
-def _train(waiting: Sequence[Run], devices: Sequence[str], folder: Path) -> None:
-    left = list(waiting)
+def _tell_estimate(folder: Path, runs: Sequence[Run], plans: Mapping[str, Plan], at_once: int) -> None:
+    if (waiting := [run for run in runs if not run.done]) and (costs := read_json(folder / COSTS, Costs)):
+        times = [seconds_left(run, plans[run.arm], costs.arms[run.arm]) for run in waiting]
+        total = max(sum(times) / at_once, *times)
+        log.info(f"{len(waiting)} of {len(runs)} runs are left, which should take about {roughly(total)}.")
 
-    def show() -> None:
-        for run in [run for run in left if run.done]:
-            left.remove(run)
-            log.info(f"[{len(waiting) - len(left)}/{len(waiting)}] {run}: {run.outcome()}")
 
-    log.info(f"{len(waiting)} runs to do, {min(len(devices), len(waiting))} at a time. Writing to {folder}")
-    try:
-        run_locally(waiting, devices, show)
-    except StoppedError as error:
-        command = f"detlab ablate --out {shlex.quote(str(folder))}"
-        raise StoppedError(f"Stopped and saved. Continue: {command}", error.args[1]) from None
+def _command(folder: Path) -> str:
+    return f"detlab ablate --out {shlex.quote(str(folder))}"

@@ -13,9 +13,9 @@ from detlab.cfg.loader import PATHS, Options, check_options, merge
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import INCIDENTAL, Text
 from detlab.cfg.shipped import shipped
-from detlab.cfg.units import Duration
+from detlab.cfg.units import Duration, seconds
 from detlab.cfg.yaml_files import read_yaml
-from detlab.models.curves import describe_activations
+from detlab.models.curves import list_activations
 from detlab.utils.errors import DetlabError, suggest
 
 MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
@@ -27,6 +27,12 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
     return seeds
 
 
+def _long_enough(limit: str) -> str:
+    if seconds(limit) < 300:
+        raise ValueError("give at least 5m: a job is told to save two to three minutes before its limit.")
+    return limit
+
+
 SeedCount = Annotated[int, Field(ge=1, le=MOST_SEEDS)]
 SeedList = Annotated[tuple[NonNegativeInt, ...], AfterValidator(_distinct)]
 
@@ -34,7 +40,7 @@ SeedList = Annotated[tuple[NonNegativeInt, ...], AfterValidator(_distinct)]
 class Slurm(Schema):
     partition: Text | None = None
     account: Text | None = None
-    time: Duration = "4h"
+    time: Annotated[Duration, AfterValidator(_long_enough)] = "4h"
     """A job's limit. One that reaches it saves, is queued again and resumes."""
     gpus: int = Field(1, ge=0, le=1)
     cpus: PositiveInt = 8
@@ -62,7 +68,10 @@ class Study(Schema):
     margin: float = Field(MARGIN, ge=0, lt=1)
     """The difference in AP, as a fraction, within which two arms are equivalent."""
     draws: int = Field(DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
+    int8: bool = False
+    """Also export and quantise every run, for its INT8 AP and its latency in ONNX Runtime."""
     plugins: tuple[Path, ...] = ()
+    executor: Literal["local", "slurm"] = "local"
     slurm: Slurm = Slurm()
 
     def changed(self, settings: Options, **fields: Any) -> Self:
@@ -106,7 +115,7 @@ class Study(Schema):
     def _axes(self) -> list[tuple[str, list[Any]]]:
         acts = list(self.acts)
         if self.acts in ("all", ("all",)):
-            acts = [each.name for each in describe_activations() if None not in each.arguments.values()]
+            acts = [each.name for each in list_activations().activations if None not in each.arguments.values()]
         return [("act", acts)] * bool(acts) + list(self.axes.items())
 
 

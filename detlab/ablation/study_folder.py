@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -14,7 +14,8 @@ from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
 
 RECORD, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
-DIVERGED, LOG = "diverged.txt", "train.log"  # in a run's folder
+COSTS, BUDGET, TABLES, FIGURES = "costs.json", "budget.json", "tables", "figures"
+DIAGNOSTICS, INT8, DIVERGED, LOG = "diagnostics.json", "int8.json", "diverged.txt", "train.log"  # in a run's folder
 
 Content = TypeVar("Content")
 
@@ -25,11 +26,9 @@ class Record:
 
     version: Literal[1] = 1  # of the study folder's format
     study: dict[str, Any] = field(default_factory=dict)  # as it was last given
-    folders: dict[str, str] = field(default_factory=dict)  # by arm
+    folders: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[\w-]+$")]] = field(default_factory=dict)  # by arm
     threads: int | None = None
     batch: int | None = None  # what `auto` came to on the baseline
-    time: str | None = None  # a budget by the clock,
-    steps: int | None = None  # and what it came to on the baseline
 
     def name_folders(self, arms: Iterable[str]) -> None:
         """Give each new arm a folder whose name is safe, and its own, on any file system."""
@@ -42,14 +41,14 @@ class Record:
 def read_record(folder: Path) -> Record:
     """That of a new study, if the folder holds none."""
     record = read_json(folder / RECORD, Record)
-    for name in (CONFIG, SUMMARY, REPORT):
+    for name in (CONFIG, SUMMARY, REPORT, COSTS, BUDGET, TABLES, FIGURES):
         if record is None and (folder / name).exists():
             raise DetlabError(f"{folder} holds {name} but no study, and is never overwritten. Give another --out.")
     return record or Record()
 
 
-def run_folder(study: Path, arm_folder: str, seed: int) -> Path:
-    return study / "runs" / arm_folder / f"seed{seed}"
+def arm_folder(study: Path, record: Record, arm: str) -> Path:
+    return study / "runs" / record.folders[arm]
 
 
 def read_json(path: Path, kind: type[Content]) -> Content | None:

@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": "Find objects in images, folders and videos.",
     "export": "Write weights as a checked ONNX file, in fp32 or INT8.",
     "swap": "Give trained weights another activation, and recover their accuracy.",
+    "demo": "Run a small study on generated images, with no download.",
 }
 
 

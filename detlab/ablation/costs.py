@@ -1,0 +1,189 @@
+"""What each arm costs, and how many steps fit a budget. The arms are timed in turn, with no run beside them."""
+
+import gc
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from detlab.ablation.int8 import onnx_networks
+from detlab.ablation.probes import spread_sample
+from detlab.cfg.units import seconds
+from detlab.deploy.latency import latencies
+from detlab.evaluation.inference import Network, TorchNetwork
+from detlab.models.summary import summarise
+from detlab.training.memory import explained_out_of_memory
+from detlab.training.plan import Plan
+from detlab.training.schedule import moment_at
+from detlab.training.trainer import Trainer
+from detlab.utils.devices import describe, synchronise, upload, working_on
+
+LEAST_STEPS, MOST_STEPS, STEP_SECONDS = 3, 20, 0.3  # steps are timed for this long, within these counts
+ROUNDS = 7  # of latency measurements
+TRAINING_SHARE = 0.9  # of a run's time; the rest goes to validation and files
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Milliseconds for one image: the median and the quartiles of the rounds."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    gflops: float
+    images_per_second: float  # of training at the full size, with augmentation
+    peak_bytes: int  # of tensors during a training step
+    latency: Latency  # of the fused network and its decoding, in fp32, before NMS
+    onnx_latency: Latency | None = None  # in ONNX Runtime, on the CPU
+    int8_latency: Latency | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    arms: dict[str, Cost]
+    device: str
+    threads: int
+    busy_cores: float  # that other programs used meanwhile
+
+
+def measure_costs(plans: Mapping[str, Plan], *, int8: bool = False) -> Costs:
+    first = next(iter(plans.values()))
+    device, threads = first.device, int(first.settings.threads)
+    began, others_before = time.perf_counter(), _others_seconds()
+    with working_on(device, threads), explained_out_of_memory():
+        networks = {name: _networks(plan, int8) for name, plan in plans.items()}
+        timed = _time_in_turn(plans, networks)
+        arms = {name: _cost(plan, timed[name]) for name, plan in plans.items()}
+    busy = max(_others_seconds() - others_before, 0) / (time.perf_counter() - began)
+    return Costs(arms, describe(device), threads, busy)
+
+
+def steps_in_budget(plan: Plan) -> int:
+    """How many steps a run of this plan can take in its `time`, with the device to itself."""
+    shares = np.diff([0, *(phase.until for phase in plan.phases)])
+    with working_on(plan.device, int(plan.settings.threads)), explained_out_of_memory(), _rehearsal(plan) as trainer:
+        step = shares @ [_step_seconds(trainer, phase.size) for phase in plan.phases]
+    return max(round(TRAINING_SHARE * seconds(str(plan.settings.time)) / step), 1)
+
+
+def _networks(plan: Plan, int8: bool) -> list[Network]:
+    """Untrained, as the values of the weights do not change the work."""
+    with tempfile.TemporaryDirectory() as folder:
+        exported = onnx_networks(plan.model, plan, Path(folder), calibrated=False) if int8 else ()
+    return [TorchNetwork(plan.model, plan.device), *exported]
+
+
+def _time_in_turn(plans: Mapping[str, Plan], networks: Mapping[str, list[Network]]) -> dict[str, list[Latency]]:
+    """Round after round, so that a drift in the machine's speed meets every arm alike."""
+    rounds = [
+        {name: latencies(networks[name], int(plan.settings.imgsz), seconds=0) for name, plan in plans.items()}
+        for _ in range(ROUNDS)
+    ]
+    quartiles = {name: np.quantile([each[name] for each in rounds], (0.5, 0.25, 0.75), axis=0) for name in plans}
+    return {name: [Latency(*network) for network in quartiles[name].T.tolist()] for name in plans}
+
+
+def _cost(plan: Plan, timed: list[Latency]) -> Cost:
+    imgsz = int(plan.settings.imgsz)
+    with _rehearsal(plan) as trainer:
+        state = sum(tensor.nbytes for tensor in trainer.step.state().values())
+        peak = state + _peak_bytes(lambda: trainer.step(*_inputs(trainer, imgsz)), plan.device)
+        speed = int(plan.settings.batch) / _step_seconds(trainer, imgsz)
+    network = summarise(plan.model, imgsz)
+    return Cost(network.parameters, network.gflops, speed, peak, *timed)
+
+
+@contextmanager
+def _rehearsal(plan: Plan) -> Iterator[Trainer]:
+    """A trainer on one batch of images, whose work is thrown away."""
+    splits = {name: spread_sample(split, int(plan.settings.batch)) for name, split in plan.data.splits.items()}
+    settings = plan.settings.model_copy(update={"tensorboard": False})
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(replace(plan, settings=settings, data=replace(plan.data, splits=splits)), Path(folder), 0)
+        with closing(trainer.loader):
+            yield trainer
+    if plan.device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _inputs(trainer: Trainer, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool]:
+    """At a rate of zero, so that the weights, and with them the work, stay as they are."""
+    numbers = moment_at(0.5, 1, trainer.settings, trainer.plan.phases).numbers._replace(rate=0, bias_rate=0)
+    return *trainer.loader.batch(0, size), upload(np.array(numbers, np.float32), trainer.plan.device), True
+
+
+def _step_seconds(trainer: Trainer, size: int) -> float:
+    def step() -> None:
+        trainer.run_step(*_inputs(trainer, size))
+
+    step()
+    times: list[float] = []
+    while len(times) < LEAST_STEPS or (len(times) < MOST_STEPS and sum(times) < STEP_SECONDS):
+        times.append(_timed(step, trainer.plan.device))
+    return median(times)
+
+
+def _timed(call: Callable[[], object], device: torch.device) -> float:
+    synchronise(device)
+    began = time.perf_counter()
+    call()
+    synchronise(device)
+    return time.perf_counter() - began
+
+
+def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that torch holds during the call, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with _Allocations() as allocations:
+        call()
+    return allocations.peak
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the memory of each tensor that is made, as torch keeps no count for a CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = operation(*arguments, **keywords or {})
+        for storage in _storages(result) - _storages((arguments, keywords)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+
+
+def _others_seconds() -> float:
+    """The CPU time that all other processes have used."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.system + getattr(machine, "nice", 0) - time.process_time()

@@ -1,0 +1,201 @@
+"""What a finished study found. It is kept as `summary.json`, and the report is drawn from it."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from detlab import __version__
+from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights, steps_of
+from detlab.ablation.comparison import Comparison, compare_runs
+from detlab.ablation.conclusion import conclusion, conditions, listed
+from detlab.ablation.costs import Cost, Costs
+from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
+from detlab.ablation.int8 import OnnxScores
+from detlab.ablation.study import Study
+from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, DIVERGED, INT8, REPORT, SUMMARY, read_json
+from detlab.ablation.work import Run
+from detlab.training.plan import Plan
+from detlab.training.results import RESULT, TrainResult, read_result
+from detlab.training.run_folder import ENVIRONMENT
+from detlab.utils.errors import DetlabError
+from detlab.utils.files import to_json
+
+VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
+BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
+NEARLY = 0.9
+MOST_IN_TITLE = 5
+
+
+@dataclass(frozen=True)
+class Band:
+    """A figure at some epochs: the mean over the seeds, and their range."""
+
+    epochs: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+    def reaches(self, target: float) -> float | None:
+        """The first of the epochs at which the mean is at `target`, rounding aside."""
+        return next((epoch for epoch, mean in zip(self.epochs, self.mean, strict=True) if mean > target - 1e-8), None)
+
+
+@dataclass(frozen=True)
+class Details:
+    """Of one arm. Curves and diagnostics are over those of its runs that finished."""
+
+    folder: str  # within the study's
+    changes: dict[str, Any]  # the settings in which it differs from the baseline
+    steps: int
+    same_initial_weights: bool | None  # as the baseline's, seed by seed; None if no pair of runs finished
+    same_batches: bool | None
+    skipped_steps: int
+    divergences: dict[int, str]  # what happened, by seed
+    AP_curve: Band
+    loss_curve: Band
+    epochs_to_baseline: float | None  # until the mean AP first reaches the baseline's final one
+    epochs_to_nearly_baseline: float | None  # and 90% of it
+    layers: list[LayerDiagnostics]  # the mean over the seeds
+    cost: Cost
+    onnx: dict[int, OnnxScores]  # by seed, in a study with `int8`
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyResult(Comparison):
+    title: str
+    conclusion: str
+    conditions: str  # the model, the data and the budget that the conclusion holds for
+    warnings: list[str]
+    details: dict[str, Details]  # by arm
+    timed_on: str
+    int8: bool
+    versions: dict[str, list[str]]  # all that the runs met
+    report: Path
+    basis: str  # a digest of what this was made from
+    version: Literal[1] = 1
+
+
+def stored_summary(folder: Path, study: Study, runs: Sequence[Run]) -> StudyResult | None:
+    """The summary in `folder`, if it and its report are those of these runs."""
+    try:
+        stored = read_json(folder / SUMMARY, StudyResult)
+    except DetlabError:
+        return None
+    if stored and stored.basis == _basis(folder, study, runs) and (folder / REPORT).is_file():
+        return replace(stored, report=folder / REPORT)
+    return None
+
+
+def summarise_study(folder: Path, study: Study, plans: Mapping[str, Plan], runs: Sequence[Run]) -> StudyResult:
+    arms = {name: {run.settings.seed: run for run in runs if run.arm == name} for name in plans}
+    folders = {name: {seed: None if run.diverged else run.folder for seed, run in arms[name].items()} for name in arms}
+    comparison = compare_runs(folders, draws=study.draws, margin=study.margin)
+    costs = read_json(folder / COSTS, Costs)
+    assert costs
+    details = {name: _details(name, arms, plans, comparison, costs.arms[name], folder) for name in arms}
+    environments = [read_json(run.folder / ENVIRONMENT, dict[str, Any]) or {} for run in runs]
+    versions = {key: sorted({str(each[key]) for each in environments if key in each}) for key in VERSIONS}
+    return StudyResult(
+        **vars(comparison),
+        title=study.title or (listed(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
+        conclusion=conclusion(comparison),
+        conditions=conditions(list(plans.values()), seeds=len(runs) // len(plans)),
+        warnings=_warnings(details, plans, costs, versions),
+        details=details,
+        timed_on=f"{costs.device}, {costs.threads} thread{'s' * (costs.threads > 1)}",
+        int8=study.int8,
+        versions=versions,
+        report=folder / REPORT,
+        basis=_basis(folder, study, runs),
+    )
+
+
+def _details(
+    name: str,
+    arms: Mapping[str, Mapping[int, Run]],
+    plans: Mapping[str, Plan],
+    comparison: Comparison,
+    cost: Cost,
+    folder: Path,
+) -> Details:
+    runs, plan, target = arms[name], plans[name], comparison.arms[0].AP
+    ours, theirs = _results(runs), _results(arms[comparison.baseline])
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    rows = [row for seed in ours for row in runs[seed].history()]
+    ap = _band([(row["step"] / plan.batches, row["AP"]) for row in rows if "AP" in row])
+    losses = [(row["step"] / plan.batches, [row[key] for key in row if key.startswith("loss/")]) for row in rows]
+    complete = len(ours) == len(runs)
+    return Details(
+        folder=next(iter(runs.values())).folder.parent.relative_to(folder).as_posix(),
+        changes=changes_from(plans[comparison.baseline], plan),
+        steps=steps_of(plan),
+        same_initial_weights=all(a.initial_weights == b.initial_weights for a, b in pairs) if pairs else None,
+        same_batches=all(a.batches == b.batches for a, b in pairs) if pairs else None,
+        skipped_steps=sum(result.skipped_steps for result in ours.values()),
+        divergences={seed: (run.folder / DIVERGED).read_text().strip() for seed, run in runs.items() if run.diverged},
+        AP_curve=ap,
+        loss_curve=_band([(epoch, sum(terms)) for epoch, terms in losses if terms]),
+        epochs_to_baseline=ap.reaches(target) if target and complete else None,
+        epochs_to_nearly_baseline=ap.reaches(NEARLY * target) if target and complete else None,
+        layers=_mean_layers(
+            [read_json(runs[seed].folder / DIAGNOSTICS, list[LayerDiagnostics]) or [] for seed in ours]
+        ),
+        cost=cost,
+        onnx={
+            seed: scores
+            for seed in ours
+            if runs[seed].int8 and (scores := read_json(runs[seed].folder / INT8, OnnxScores))
+        },
+    )
+
+
+def _results(runs: Mapping[int, Run]) -> dict[int, TrainResult]:
+    return {seed: result for seed, run in runs.items() if (result := read_result(run.folder))}
+
+
+def _band(points: Sequence[tuple[float, float]]) -> Band:
+    by_epoch = defaultdict(list)
+    for epoch, value in sorted(points):
+        by_epoch[epoch].append(value)
+    values = by_epoch.values()
+    return Band(list(by_epoch), list(map(fmean, values)), list(map(min, values)), list(map(max, values)))
+
+
+def _mean_layers(runs: Sequence[list[LayerDiagnostics]]) -> list[LayerDiagnostics]:
+    def mean(layers: Sequence[LayerDiagnostics], measure: str) -> Any:
+        values = [getattr(layer, measure) for layer in layers]
+        return None if None in values else fmean(values)
+
+    return [replace(same[0], **{key: mean(same, key) for key in MEASURES}) for same in zip(*runs, strict=True)]
+
+
+def _warnings(
+    details: Mapping[str, Details], plans: Mapping[str, Plan], costs: Costs, versions: Mapping[str, list[str]]
+) -> list[str]:
+    baseline, warnings = next(iter(plans.values())), []
+    for name, arm in details.items():
+        for what, same, expected in (
+            ("initial weights", arm.same_initial_weights, may_share_weights(baseline, plans[name])),
+            ("batches", arm.same_batches, may_share_batches(baseline, plans[name])),
+        ):
+            if expected and same is False:
+                warnings.append(f"'{name}' should have had the baseline's {what}, and did not. Its pairing is weaker.")
+    for key in ("detlab", "torch", "device"):
+        if len(versions[key]) > 1:
+            warnings.append(f"The runs differ in their {key}: {', '.join(versions[key])}.")
+    if costs.busy_cores > BUSY_CORES:
+        warnings.append(
+            f"Other programs kept {costs.busy_cores:.1f} cores busy while the arms were timed. "
+            f"To time them again, delete {COSTS} and repeat the command."
+        )
+    return warnings
+
+
+def _basis(folder: Path, study: Study, runs: Sequence[Run]) -> str:
+    files = [folder / COSTS, *(run.folder / (DIVERGED if run.diverged else RESULT) for run in runs)]
+    definition = to_json([__version__, study.model_dump(mode="json"), list(map(str, runs))])
+    return hashlib.sha256(b"".join([definition, *(file.read_bytes() for file in files)])).hexdigest()[:16]

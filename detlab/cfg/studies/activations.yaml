@@ -1,0 +1,4 @@
+# detlab ablate activations --data DATASET --epochs 15 --imgsz 320
+title: SiLU, LeakyReLU or Hardswish
+acts: [silu, leaky_relu, hardswish]
+seeds: 5
