@@ -153,7 +153,11 @@ class Outcome:
     false_verdicts: float
     true_verdicts: float
     t_coverage: float
-    width: float
+    width: float  # infinite where the seeds do not differ, so that there is no t interval
+
+    def cells(self) -> list[str]:
+        against_t = [f"{self.t_coverage:.1%}", f"{self.width:.2f}"] if np.isfinite(self.width) else ["-", "-"]
+        return [f"{share:.1%}" for share in (self.coverage, self.false_verdicts, self.true_verdicts)] + against_t
 
 
 def simulate(world: World, studies: int) -> dict[int | None, Outcome]:
@@ -196,11 +200,7 @@ def main() -> None:
     for worlds, studies in ((WORLDS, options.studies), (DETECTOR_WORLDS, options.detector_studies)):
         for name, world in worlds.items():
             for seeds, outcome in simulate(world, studies).items():
-                *shares, width = vars(outcome).values()
-                print(
-                    f"| {name} | {seeds or 'files'} | {' | '.join(f'{share:.1%}' for share in shares)} | {width:.2f} |",
-                    flush=True,
-                )
+                print(f"| {name} | {seeds or 'files'} | {' | '.join(outcome.cells())} |", flush=True)
 
 
 if __name__ == "__main__":
