@@ -47,10 +47,10 @@ def write_images(folder, pictures, suffix=".jpg"):
 def write_yolo(folder, pictures, classes=CLASSES):
     for name, (w, h), objects in pictures:
         rows = [
-            f"{classes.index(label)} {(left + right) / 2 / w} {(top + low) / 2 / h} {(right - left) / w} {(low - top) / h}\n"
+            (classes.index(label), (left + right) / 2 / w, (top + low) / 2 / h, (right - left) / w, (low - top) / h)
             for label, left, top, right, low in objects
         ]
-        write(folder / f"{name}.txt", "".join(rows))
+        write(folder / f"{name}.txt", "".join(" ".join(map(str, row)) + "\n" for row in rows))
 
 
 def voc_text(picture):

@@ -37,5 +37,5 @@ def read_data(
     ]
     if any(problem.stops for problem in problems):
         raise refusal([problem for problem in survey.problems if problem.stops])
-    notes = survey.notes + summarise(problems)
+    notes = [f"{source}: read as {survey.layout.format.name}.", *survey.notes, *summarise(problems)]
     return Data({split: survey.splits[split] for split in splits}, problems, survey.counts, notes, survey.made_split)

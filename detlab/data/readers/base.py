@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+import unicodedata
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
@@ -128,6 +129,15 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, part: Part) -> Annotations: ...
+
+    def expectation(self) -> str:
+        """Where the parts' annotations were looked for, as a sentence, if the format can tell."""
+        return ""
+
+
+def class_name(written: str) -> str:
+    """Without the differences that nobody sees: kinds and runs of space, and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", written).split())
 
 
 def all_formats() -> list[type[Format]]:

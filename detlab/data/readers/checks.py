@@ -139,9 +139,9 @@ def _wrong_convention(
     elif count >= FEWEST_FOR_A_PATTERN and (excess[usable] > 0.05).mean() > 0.25:
         near, far = boxes[usable, :2] / sizes[usable], boxes[usable, 2:] / sizes[usable]
         first, second = (near + far) / 2 if annotations.fractions else near, far - near  # the pairs as written
-        if (second > first).all():
+        if (second > first).mean() > 0.9:
             cause = "many boxes reach far outside, and seem to end with a second corner. Write their width and height."
-        elif annotations.fractions and (first + second <= 1.02).all():
+        elif annotations.fractions and (first + second <= 1.02).mean() > 0.95:
             cause = "many boxes reach far outside, and seem to start with their top left corner. Write their centre."
         else:
             return []

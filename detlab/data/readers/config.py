@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from detlab.cfg.yaml_files import MAX_BYTES, read_yaml
-from detlab.data.readers.base import Part, Site
+from detlab.data.readers.base import Part, Site, class_name
 from detlab.data.readers.places import add_listed, places
 from detlab.data.readers.tree import SPLITS, Tree, as_posix, base_name, named_split, parent, read_lines, stem, suffix
 from detlab.utils.errors import DetlabError
@@ -122,7 +122,7 @@ class Config:
             ):
                 forms = "a list such as [cat, dog], or lines such as `0: cat`, with a space after the colon"
                 raise DetlabError(f"{self.file}: names should be {forms}, but is {repr(names)[:80]}.")
-            classes = dict(sorted((int(key), name.strip()) for key, name in pairs))
+            classes = dict(sorted((int(key), class_name(name)) for key, name in pairs))
         if count not in (None, len(classes)):
             raise DetlabError(f"{self.file}: nc is {count}, but there are {len(classes)} names. Mend one of the two.")
         return classes
@@ -134,7 +134,7 @@ def read_class_file(file: str) -> dict[int, str]:
     if "" in names:
         advice = "a blank line makes the ids of the classes after it unclear. Write one name on each line."
         raise DetlabError(f"{file}, line {names.index('') + 1}: {advice}")
-    return dict(enumerate(names))
+    return dict(enumerate(map(class_name, names)))
 
 
 def _is_index(text: Any) -> bool:

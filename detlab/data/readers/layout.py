@@ -8,8 +8,8 @@ from pathlib import Path
 from detlab.cfg.shipped import shipped
 from detlab.data.readers.base import UNSPLIT, Format, Part, Site, all_formats
 from detlab.data.readers.config import CONFIG_SUFFIXES, Config
-from detlab.data.readers.places import IMAGE_FOLDERS
-from detlab.data.readers.tree import SPLITS, Tree, base_name, fold, join, named_split, parent, split_of, stem, suffix
+from detlab.data.readers.places import IMAGE_FOLDERS, home_of
+from detlab.data.readers.tree import SPLITS, Tree, base_name, fold, join, named_split, split_of, stem, suffix
 from detlab.utils.errors import DetlabError, suggest
 
 ENOUGH_COVERAGE = 0.5
@@ -46,9 +46,8 @@ def find_layout(source: Path) -> Layout:
     elif suffix(path) in CONFIG_SUFFIXES:
         config = Config.read(path, tree)
     else:
-        root = parent(parent(path)) if fold(base_name(parent(path))) == "annotations" else parent(path)
         split = split_of(stem(base_name(path))) or UNSPLIT
-        return Layout(_choose(Site(root, tree), {split: Part(split, path, file=path)}))
+        return Layout(_choose(Site(home_of(path), tree), {split: Part(split, path, file=path)}))
 
     site = config.site() if config else Site(root, tree)
     if not config or not config.content.keys() & SPLITS:
@@ -93,7 +92,8 @@ def _choose(site: Site, parts: dict[str, Part] | None) -> Format:
     if best is None or files or not (parts or best.coverage()):
         found = f"{files[0]}: not a dataset that detlab reads" if files else f"{site.root}: {_contents(site)}"
         layouts = "".join(f"\n  {kind.name}: {kind.layout}" for kind in all_formats())
-        raise DetlabError(f"{found}. Give a folder or a dataset YAML, with images and one of:{layouts}")
+        found += f".{best.expectation()}" if best else "."
+        raise DetlabError(f"{found} Give a folder or a dataset YAML, with images and one of:{layouts}")
     return best
 
 

@@ -28,6 +28,11 @@ def places(tree: Tree, folder: str, written: str) -> list[str]:
     return list(distinct.values())
 
 
+def home_of(file: str) -> str:
+    """The folder of the dataset that an annotation file belongs to."""
+    return parent(parent(file)) if fold(base_name(parent(file))) == "annotations" else parent(file)
+
+
 def add_listed(site: Site, part: Part, file: str) -> None:
     """Add the images of a list file, whose lines are paths, or bare names as in VOC's ImageSets."""
     lines = [as_posix(line) for line in read_lines(file, limit=MAX_LIST_BYTES) if line and not line.startswith("#")]

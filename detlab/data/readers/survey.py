@@ -149,7 +149,7 @@ class Survey:
         if identical and second.split == "val" and not self.allow_overlap:
             cause = (
                 "every val image is also a train image, so the score would say nothing about new ones. Give val its "
-                "own images, leave it out to have a split made, or train with --allow-overlap."
+                "own images, leave it out to have a split made, or train with --set allow_overlap=true."
             )
             problems.append(Problem("unusable_splits", self.layout.format.site.root, None, cause))
         self._add(second.split, problems)

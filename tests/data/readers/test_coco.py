@@ -130,3 +130,9 @@ def test_two_files_for_one_split_ask_for_a_choice_unless_one_is_a_copy(tmp_path,
     assert understood(tmp_path) == SPLITS
     write(file.with_name("instances_train2014.json"), file.read_bytes())
     assert "Name it in a dataset YAML" in refused(tmp_path)
+
+
+def test_a_yaml_may_name_files_far_away_and_a_file_may_be_given_itself(tmp_path):
+    files = [coco_dataset(tmp_path / "coco") / f"annotations/instances_{split}2017.json" for split in SPLITS]
+    assert understood(write(tmp_path / "project/data.yaml", f"train: {files[0]}\nval: {files[1]}\n")) == SPLITS
+    assert understood(files[1], "val") == {"val": VAL}

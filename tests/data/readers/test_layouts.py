@@ -249,3 +249,13 @@ def test_a_listed_image_that_is_missing_is_named(tmp_path):
     (tmp_path / "images/b.jpg").unlink()
     assert "b.jpg: no such image" in refused(tmp_path)
     assert understood(tmp_path, skip_bad=True)["train"] == [TRAIN[0], TRAIN[2]]
+
+
+def test_images_with_no_labels_at_all_are_refused_with_the_expected_path(tmp_path):
+    write_images(tmp_path / "images/train", TRAIN)
+    assert f"expected at {tmp_path}/labels/train/a.txt" in refused(tmp_path)
+
+
+def test_an_empty_list_is_named(tmp_path):
+    write(voc_dataset(tmp_path) / "ImageSets/Main/val.txt", "")
+    assert "val.txt: has no images" in refused(tmp_path)

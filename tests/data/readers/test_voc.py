@@ -86,3 +86,8 @@ def test_a_resized_image_takes_its_boxes_along_and_a_reshaped_one_stops(tmp_path
     assert read_data(tmp_path).counts["rescaled_images"] == 1
     write(label, voc_text(TRAIN[0]._replace(size=(40, 80))))
     assert "is 80×40, not 40×80 as written" in refused(tmp_path)
+
+
+def test_names_that_look_the_same_are_one_class(tmp_path, label):
+    write(label, CLEAN.replace("cat", "caf\u00e9 cat").replace("dog", "cafe\u0301\xa0 cat"))
+    assert read_data(tmp_path).splits["train"].classes == ("café cat", *CLASSES)

@@ -15,7 +15,7 @@ import msgspec
 from detlab.data.cache import cached
 from detlab.data.dataset import Dataset
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.base import UNSPLIT, Annotations, Collector, Format, Id, Objects, Part
+from detlab.data.readers.base import UNSPLIT, Annotations, Collector, Format, Id, Objects, Part, class_name
 from detlab.data.readers.named_images import locate_images
 from detlab.data.readers.tree import base_name, fold, split_of, stem
 from detlab.utils.boxes import xyxy_to_xywh
@@ -193,7 +193,7 @@ def _parse(file: str) -> _Content:
 
     objects = collector.objects()
     categories = [
-        (key, str(key if category.name in (None, "") else category.name).strip())
+        (key, class_name(str(key if category.name in (None, "") else category.name)))
         for key, category in zip(category_ids, content.categories, strict=True)
         if not _is_placeholder(category, content.categories, objects.written)
     ]

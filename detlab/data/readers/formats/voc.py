@@ -7,7 +7,7 @@ from xml.parsers import expat
 
 from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.problems import LabelError
-from detlab.data.readers.base import Annotations, Collector, Objects, Part
+from detlab.data.readers.base import Annotations, Collector, Objects, Part, class_name
 from detlab.data.readers.sidecars import SidecarFormat, numbered
 from detlab.data.readers.tree import read_lines
 from detlab.utils.errors import suggest
@@ -48,7 +48,7 @@ class Voc(SidecarFormat):
             into.sizes[image] = [float(side) for side in sides]
         for item in root.iter("object"):
             try:
-                name, difficult = _text(item, "name"), _text(item, "difficult").lower().removesuffix(".0")
+                name, difficult = class_name(_text(item, "name")), _text(item, "difficult").lower().removesuffix(".0")
                 if not name:
                     raise LabelError("the <object> has no <name>. Give its class.")
                 if difficult not in FLAGS:
@@ -70,7 +70,9 @@ class Voc(SidecarFormat):
             return list(self.site.classes.values())
         used = sorted({name for objects in self._all_objects.values() for name in objects.written})
         if label_map := self.tree.find(self.site.root, "labelmap.txt"):
-            names = [line.split(":")[0] for line in read_lines(label_map, limit=MAX_BYTES) if line[:1] not in "#"]
+            names = [
+                class_name(line.split(":")[0]) for line in read_lines(label_map, limit=MAX_BYTES) if line[:1] not in "#"
+            ]
             return [name for name in dict.fromkeys(names + used) if name != "background" or name in used]
         return used
 
