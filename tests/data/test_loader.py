@@ -1,0 +1,155 @@
+import colorsys
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detlab.cfg.settings import Augment
+from detlab.data import loader as loader_module
+from detlab.data.dataset import Dataset
+from detlab.data.loader import Loader
+from detlab.data.render import recolour
+from detlab.utils.errors import DetlabError
+
+PLAIN = {"hue": 0, "saturation": 0, "value": 0}
+STILL = {"mosaic": 0, "scale": 0, "translate": 0, "flip_horizontal": 0, **PLAIN}
+
+
+@pytest.fixture(scope="module")
+def rectangles(tmp_path_factory):
+    """Black images of many shapes, each with a rectangle that is red, green or blue by its class."""
+    folder, random = tmp_path_factory.mktemp("rectangles"), np.random.default_rng(0)
+    count = 22
+    sizes, labels = random.integers(60, 140, (count, 2)), np.arange(count) % 3
+    corners = (sizes * random.uniform(0.1, 0.4, (count, 2))).astype(int)
+    boxes = np.hstack([corners, corners + (sizes * random.uniform(0.25, 0.5, (count, 2))).astype(int)])
+    for index, ((width, height), (left, top, right, bottom)) in enumerate(zip(sizes, boxes, strict=True)):
+        image = np.zeros((height, width, 3), np.uint8)
+        image[top:bottom, left:right, 2 - labels[index]] = 255
+        cv2.imwrite(str(folder / f"{index}.png"), image)
+    files, ids = tuple(f"{index}.png" for index in range(count)), tuple(range(count))
+    columns = boxes.astype(float), labels, np.ones(count), np.zeros(count, bool)
+    return Dataset(("r", "g", "b"), (0, 1, 2), True, folder, files, ids, sizes, np.arange(count + 1), *columns)
+
+
+def make(dataset, seed=0, workers=1, **augment):
+    return Loader(
+        dataset, Augment(**augment), batch=4, imgsz=96, seed=seed, device=torch.device("cpu"), workers=workers
+    )
+
+
+def same(first, second):
+    return torch.equal(first.images, second.images) and torch.equal(first.targets, second.targets)
+
+
+def painted(image, label):
+    return image[label] - image[(label + 1) % 3] > 0.5
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    mosaic=st.sampled_from([0, 0.5, 1]),
+    size=st.sampled_from([64, 96]),
+    extra=st.sampled_from([(), ({"HorizontalFlip": {"p": 0.5}}, {"RandomRotate90": {"p": 1}})]),
+)
+def test_boxes_follow_their_pixels(rectangles, seed, mosaic, size, extra):
+    loader = make(rectangles, seed, mosaic=mosaic, flip_vertical=0.5, albumentations=extra, **PLAIN)
+    images, targets = loader.batch(seed % 50, size)
+    covered = torch.zeros(images.shape, dtype=torch.bool)
+    for image, label, left, top, right, bottom in targets[targets[:, 4] > 0].round().long().tolist():
+        assert painted(images[image], label)[top + 1 : bottom - 1, left + 1 : right - 1].all()
+        covered[image, label, max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
+    for image, boxed in zip(images, covered, strict=True):  # only slivers at the border may go without a box
+        for label in range(3):
+            assert not (painted(image, label) & ~boxed[label])[size // 4 : -size // 4, size // 4 : -size // 4].any()
+
+
+@given(seed=st.integers(0, 10**6))
+def test_a_turned_box_is_tight(rectangles, seed):
+    images, targets = make(rectangles, seed, **STILL | {"degrees": 40, "shear": 10}).batch(0, 96)
+    for image, label, *box in targets.tolist():
+        y, x = painted(images[int(image)], int(label)).numpy().nonzero()
+        if min(box) > 0 and max(box) < 96:
+            assert box == pytest.approx([x.min(), y.min(), x.max() + 1, y.max() + 1], abs=2)
+
+
+def test_an_epoch_without_augmentation_shows_every_image_centred(rectangles):
+    loader = make(rectangles, **STILL)
+    boxes = torch.cat([loader.batch(step, 96).targets[:, 2:] for step in range(loader.batches)]).numpy()
+    scales = 96 / rectangles.sizes.max(axis=1, keepdims=True)
+    expected = rectangles.boxes * scales + np.tile(96 - rectangles.sizes * scales, 2) / 2
+    assert (np.abs(expected[:, None] - boxes).max(axis=2).min(axis=1) < 0.6).all()
+
+
+def test_mixup_keeps_the_boxes_of_both_images(rectangles):
+    images, targets = make(rectangles, **STILL | {"mixup": 1}).batch(0, 96)
+    assert targets[:, 0].tolist() == [0, 1, 2, 3] * 2
+    for image, label, left, top, right, bottom in targets.round().long().tolist():
+        assert images[image, label, top + 1 : bottom - 1, left + 1 : right - 1].min() > 0.3
+
+
+def test_mosaic_and_mixup_stop_when_told(rectangles):
+    loader = make(rectangles, mixup=1, scale=0, translate=0)
+    assert len(loader.batch(7, 96).targets) > 4
+    assert loader.batch(7, 96, mosaic=False).targets[:, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("extra", [(), ({"GaussNoise": {"p": 1}}, {"HorizontalFlip": {}})])
+def test_a_batch_depends_on_the_seed_and_the_step_alone(rectangles, monkeypatch, extra):
+    monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
+    options = {"mixup": 0.5, "albumentations": extra}
+    loader = make(rectangles, **options)
+    batches = [loader.batch(step, 64) for step in range(13)]
+    assert not same(batches[0], batches[loader.batches])
+    assert not same(batches[0], make(rectangles, seed=1, **options).batch(0, 64))
+
+    monkeypatch.setattr(loader_module, "cache_budget", lambda device: 0)
+    streaming = make(rectangles, workers=3, **options)
+    assert all(same(batches[step], streaming.batch(step, 64)) for step in (12, 3, 4, 5, 6, 0))
+    assert len(streaming._pools) == 2
+
+
+def test_ranks_share_out_one_global_batch(rectangles):
+    loader = make(rectangles, mixup=0.5)
+    whole, part = loader.batch(2, 64), loader.batch(2, 64, rows=slice(1, None, 2))
+    expected = whole.targets[whole.targets[:, 0] % 2 == 1]
+    expected[:, 0] //= 2
+    torch.testing.assert_close(part.images, whole.images[1::2])
+    assert torch.equal(part.targets, expected)
+
+
+def test_crowds_are_not_trained_on(rectangles):
+    crowded = Dataset(**vars(rectangles) | {"crowd": np.ones(len(rectangles), bool)})
+    assert make(crowded).batch(0, 64).targets.tolist() == [[0] * 6]
+
+
+@given(st.tuples(*[st.integers(0, 255)] * 3), st.floats(0.3, 1.7), st.floats(0.6, 1.4))
+def test_saturation_and_value_are_those_of_hsv(pixel, saturation_gain, value_gain):
+    hue, saturation, value = colorsys.rgb_to_hsv(*(np.array(pixel) / 255))
+    expected = colorsys.hsv_to_rgb(hue, min(saturation * saturation_gain, 1), min(value * value_gain, 1))
+    image = torch.tensor(pixel).float().view(1, 3, 1, 1)
+    result = recolour(image, np.array([[0, saturation_gain, value_gain]], np.float32))
+    assert result.flatten().tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_third_of_a_turn_takes_red_to_green():
+    result = recolour(torch.tensor([255.0, 0, 0]).view(1, 3, 1, 1), np.array([[2 * np.pi / 3, 1, 1]], np.float32))
+    assert result.flatten().tolist() == pytest.approx([0, 1, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ({"Blurr": {}}, "Did you mean 'Blur'"),
+        ({"Blur": {"limit": 3}}, "limit"),
+        ({"Blur": 3}, "write each transform"),
+        ({"Normalize": {}}, "8-bit RGB"),
+        ({"RandomCrop": {"width": 500, "height": 500}}, "fails on an image"),
+    ],
+)
+def test_a_bad_transform_is_named(rectangles, item, message):
+    with pytest.raises(DetlabError, match=message):
+        make(rectangles, albumentations=[item]).batch(0, 64)

@@ -1,0 +1,34 @@
+import pytest
+
+from detlab.cfg.loader import load_settings
+from detlab.training.schedule import Phase, moment_at, phases
+
+FULL = [Phase(1, 320)]
+
+
+def settings(**options):
+    return load_settings({"data": ".", "imgsz": 320, "lr": 0.01, **options})
+
+
+def test_the_rate_rises_holds_and_falls():
+    given = settings(warmup="10%", hold="50%")
+    rates = [moment_at(progress, 10, given, FULL).numbers.rate for progress in (0.05, 0.3, 0.75, 1)]
+    assert rates == pytest.approx([0.005, 0.01, 0.005, 0])
+    assert moment_at(0.625, 10, settings(hold="50%", decay="cosine"), FULL).numbers.rate == pytest.approx(
+        0.0085355, 1e-4
+    )
+
+
+def test_the_reference_recipe_warms_up_as_published():
+    start, warm, end = (moment_at(p, 100, settings(recipe="reference"), FULL) for p in (0, 0.03, 1))
+    assert (*start.numbers[:3], start.accumulate) == pytest.approx((0, 0.1, 0.8, 1))
+    assert (*warm.numbers[:3], warm.accumulate) == pytest.approx((0.009703, 0.009703, 0.937, 4))
+    assert end.numbers.rate == pytest.approx(0.0001)
+    assert [moment_at(p, 100, settings(recipe="reference"), FULL).mosaic for p in (0.89, 0.91)] == [True, False]
+
+
+def test_small_objects_raise_the_early_sizes():
+    given = settings(progressive=[[0.4, 0.5], [0.75, 0.7]])
+    assert [phase.size for phase in phases(given, 32, 0)] == [160, 224, 320]
+    assert [phase.size for phase in phases(given, 32, 200)] == [224, 224, 320]
+    assert [phase.size for phase in phases(given, 32, 900)] == [320, 320, 320]
