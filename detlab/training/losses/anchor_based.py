@@ -7,7 +7,7 @@ from torch import Tensor
 from detlab.cfg.loss import Loss
 from detlab.models.heads.anchor_based import AnchorDetect, AnchorPredictions, decode_offsets
 from detlab.models.heads.anchors import MAX_RATIO
-from detlab.training.losses.targets import Targets, complete_iou
+from detlab.training.losses.targets import Targets, complete_iou, total_weight
 
 THREE_LEVELS = 4.0, 1.0, 0.4  # the weights of objectness, from the finest level
 OTHER_LEVELS = 4.0, 1.0, 0.25, 0.06, 0.02
@@ -54,7 +54,7 @@ class AnchorBasedLoss:
         best = torch.zeros_like(objectness).scatter_reduce_(0, places[:, None].expand_as(quality), quality, "amax")
         present = self.balance[index] * F.binary_cross_entropy_with_logits(objectness, best)
 
-        shares = matched / matched.sum().clamp(min=1)
+        shares = matched / total_weight(matched)
         return torch.stack([((1 - overlap) * shares).sum(), (classes * shares).sum(), present])
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from detlab.cfg.loss import Loss
 from detlab.models.heads.anchor_free import Detect, DualPredictions, Predictions, decode_boxes
 from detlab.training.losses.assigner import TaskAlignedAssigner
-from detlab.training.losses.targets import Targets, complete_iou
+from detlab.training.losses.targets import Targets, complete_iou, total_weight
 
 
 class AnchorFreeLoss:
@@ -39,7 +39,7 @@ class AnchorFreeLoss:
 
         gains = self.settings
         terms = gains.box * (weights * box).sum(), gains.cls * classes, gains.dfl * (weights * sides).sum()
-        return torch.stack(terms) / weights.sum().clamp(min=1)
+        return torch.stack(terms) / total_weight(weights)
 
 
 class EndToEndLoss:

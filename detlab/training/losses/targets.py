@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from detlab.utils import ranks
+
 EPSILON = 1e-7
 
 
@@ -20,6 +22,11 @@ class Targets(NamedTuple):
     def from_rows(cls, rows: Tensor) -> Self:
         """From the loader's [T, 6] rows of image, label and box."""
         return cls(rows[:, 0].long(), rows[:, 1].long(), rows[:, 2:])
+
+
+def total_weight(weights: Tensor) -> Tensor:
+    """What a loss is divided by: the sum over the whole batch, at least 1, of which each rank takes an equal part."""
+    return ranks.mean(weights.sum().float()).clamp(min=1 / ranks.count())
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
