@@ -1,0 +1,78 @@
+"""Several ranks, over gloo on the loopback address."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import detlab
+
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def two_nodes(*command):
+    """Run a command under two torchrun nodes on this machine, and return what the first one printed."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    nodes = [
+        subprocess.Popen(
+            [*torchrun, f"--master-port={port}", f"--node-rank={rank}", *map(str, command)],
+            env=LOOPBACK,
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(2)
+    ]
+    printed = [node.communicate(timeout=600)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0] and not printed[1]
+    return printed[0]
+
+
+def assignments(options):
+    return [f"--set={key}={value}" for key, value in options.items()]
+
+
+def test_two_ranks_give_one_processs_gradients(tiny, tmp_path, monkeypatch):
+    script = Path(__file__).with_name("gradients.py")
+    two_nodes(script, json.dumps(tiny, default=str), tmp_path / "two.pt")
+    monkeypatch.syspath_prepend(script.parent)
+    from gradients import gradients
+
+    for case, (expected, found) in enumerate(zip(gradients(tiny), torch.load(tmp_path / "two.pt"), strict=True)):
+        assert (found - expected).norm() < 1e-3 * expected.norm(), case
+
+
+def test_two_nodes_train_and_score_as_one_process_does(tiny, tmp_path):
+    options = tiny | {"epochs": 15, "val_every": 5, "imgsz": 96}
+    result = json.loads(two_nodes("-m", "detlab", "train", "--json", f"--out={tmp_path}", *assignments(options)))
+    assert result["metrics"]["AP"] > 0
+    assert detlab.val(result["weights"], tiny["data"], device="cpu").metrics == pytest.approx(
+        result["metrics"], abs=1e-6
+    )
+    assert json.loads((tmp_path / "environment.json").read_text())["ranks"] == 2
+
+
+def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(tiny, tmp_path):
+    options = assignments(tiny | {"epochs": 40, "device": "cpu,cpu"})
+    command = [sys.executable, "-m", "detlab", "train", f"--out={tmp_path}", *options]
+    job = subprocess.Popen(command, env=LOOPBACK, stderr=subprocess.PIPE, text=True)
+    while not (tmp_path / "resume.safetensors").exists():
+        assert job.poll() is None, job.communicate()[1]
+        time.sleep(0.02)
+    psutil.Process(job.pid).children()[-1].send_signal(signal.SIGKILL)
+    message = job.communicate(timeout=300)[1]
+    assert job.returncode == 2 and "--resume" in message and "Traceback" not in message
+    assert detlab.train(resume=True, out=tmp_path, device="cpu").steps == 120
+
+
+def test_the_batch_must_divide_among_the_devices(tiny, tmp_path):
+    with pytest.raises(detlab.DetlabError, match="Give a multiple"):
+        detlab.train(**tiny | {"device": "cpu,cpu,cpu"}, out=tmp_path)
