@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 def test_train_py_and_val_py_agree_and_take_yolov5s_spellings(tiny, tmp_path, capsys):
     plugin = tmp_path / "mine.py"
     plugin.write_text(
-        "import detlab\n\nprint('noise')\n\n@detlab.register_activation('bent')\ndef bent(x):\n    return x.relu() - x / 9\n"
+        "import detlab\nprint(1)\n@detlab.register_activation('bent')\ndef bent(x):\n    return x.relu() - x / 9\n"
     )
     common = ["--data", str(tiny["data"]), "--json", "--plugin", str(plugin), "--device", "cpu"]
     options = ["--cfg", tiny["model"], "--img", "64", "--batch-size", "8", "--epochs", "8", "--act", "bent"]
