@@ -9,6 +9,7 @@ _HOMES = {
     "train": "detlab.api.training",
     "val": "detlab.api.validation",
     "ablate": "detlab.api.ablation",
+    "compare": "detlab.ablation.comparison",
     "predict": "detlab.api.prediction",
     "Predictor": "detlab.api.prediction",
     "export": "detlab.api.exporting",
@@ -22,6 +23,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from detlab.ablation.comparison import compare as compare
     from detlab.api.ablation import ablate as ablate
     from detlab.api.exporting import export as export
     from detlab.api.loading import load as load
