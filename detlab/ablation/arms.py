@@ -65,7 +65,7 @@ def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
 
 def changes_from(baseline: Plan, plan: Plan) -> dict[str, Any]:
     """The resolved settings in which an arm differs, by dotted key."""
-    found = differences(*(each.settings.model_dump(mode="json") for each in (baseline, plan)))
+    found = differences(baseline.settings.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
     return {key: value for key, (_, value) in found.items() if key != "val_every"}
 
 

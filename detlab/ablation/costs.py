@@ -103,7 +103,7 @@ def _cost(plan: Plan, timed: list[Latency]) -> Cost:
     imgsz = int(plan.settings.imgsz)
     with _rehearsal(plan) as trainer:
         state = sum(tensor.nbytes for tensor in trainer.step.state().values())
-        peak = state + _peak_bytes(lambda: trainer.step(*_inputs(trainer, imgsz)), plan.device)
+        peak = state + peak_bytes(lambda: trainer.step(*_inputs(trainer, imgsz)), plan.device)
         speed = int(plan.settings.batch) / _step_seconds(trainer, imgsz)
     network = summarise(plan.model, imgsz)
     return Cost(network.parameters, network.gflops, speed, peak, *timed)
@@ -148,7 +148,7 @@ def _timed(call: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - began
 
 
-def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most that torch holds during the call, beyond what it held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -21,7 +21,9 @@ from detlab.utils.seeding import torch_seeded
 IMAGES, BATCH = 32, 8
 FLAT_SLOPE = 0.05  # below this, an activation counts as saturated
 DEAD_RANGE = 1e-4  # a channel whose output varies by less carries no signal
-PLAIN = Augment(mosaic=0, scale=0, translate=0, flip_horizontal=0, hue=0, saturation=0, value=0)
+PLAIN = Augment.parse(
+    dict.fromkeys(("mosaic", "scale", "translate", "flip_horizontal", "hue", "saturation", "value"), 0)
+)
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,9 @@ def _share_out(
         idle = [stack.enter_context(_Worker(device, threads, registrations)) for device in devices]
         while running or (waiting and not (signals or failure)):
             if signals or failure:
-                for worker, _ in running.values():
-                    worker.stop()
+                for worker, run in running.values():
+                    if worker.stop():
+                        log.info(f"Stopping {run}.")
             while idle and waiting and not (signals or failure):
                 worker, run = idle.pop(0), waiting.pop(0)
                 running[worker.submit(run)] = worker, run
@@ -115,11 +116,14 @@ class _Worker:
         self._pid = self._pool.submit(os.getpid)  # loky replaces a process whose memory has grown
         return self._pool.submit(_work, run, self.device)
 
-    def stop(self) -> None:
-        if self._pid and self._pid.done() and not self._pid.exception():
-            with suppress(ProcessLookupError):
-                os.kill(self._pid.result(), signal.SIGTERM)
-            self._pid = None
+    def stop(self) -> bool:
+        """Ask the run to save and stop. Return whether this call did so: a process must start first."""
+        if not (self._pid and self._pid.done()) or self._pid.exception():
+            return False
+        with suppress(ProcessLookupError):
+            os.kill(self._pid.result(), signal.SIGTERM)
+        self._pid = None
+        return True
 
     def __enter__(self) -> Self:
         return self

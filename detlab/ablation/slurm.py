@@ -60,10 +60,10 @@ class Cluster:
                 self._ids |= dict(zip(map(str, missing), ids, strict=True))
                 write_json(self.folder / "jobs.json", self._ids)
             log.info(f"Submitted {len(ids)} to Slurm, as job {ids[0].partition('_')[0]}. Logs are in {self.folder}")
+        log.info(f"The jobs go on if this command ends. To cancel them: scancel --name {self.name}")
 
     def wait(self, pieces: Sequence[Work], look: Callable[[], None] = lambda: None) -> None:
         """Until none of them is in the queue. One that fails does not stop the others."""
-        log.info(f"Waiting. The jobs go on if this command ends. To cancel them: scancel --name {self.name}")
         began = time.monotonic()
         while (left := [work for work in pieces if not work.done]) and self._any_queued(left):
             look()

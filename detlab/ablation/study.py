@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from detlab.ablation.comparison import DRAWS, LEAST_DRAWS, MARGIN, MOST_DRAWS
 from detlab.cfg.loader import PATHS, Options, check_options, merge
 from detlab.cfg.schema import Schema
-from detlab.cfg.settings import INCIDENTAL, Text
+from detlab.cfg.settings import INCIDENTAL, Settings, Text
 from detlab.cfg.shipped import shipped
 from detlab.cfg.units import Duration, seconds
 from detlab.cfg.yaml_files import read_yaml
@@ -21,9 +21,10 @@ from detlab.utils.errors import DetlabError, suggest
 MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
 
 
-def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
-    if not 0 < len(set(seeds)) == len(seeds) <= MOST_SEEDS:
-        raise ValueError(f"give a count, or a list of 1 to {MOST_SEEDS} different seeds.")
+def _distinct(seeds: int | tuple[int, ...]) -> int | tuple[int, ...]:
+    count = seeds if isinstance(seeds, int) else len(seeds) * (len(set(seeds)) == len(seeds))
+    if not 1 <= count <= MOST_SEEDS:
+        raise ValueError(f"give a count from 1 to {MOST_SEEDS}, or a list of as many different seeds.")
     return seeds
 
 
@@ -33,16 +34,12 @@ def _long_enough(limit: str) -> str:
     return limit
 
 
-SeedCount = Annotated[int, Field(ge=1, le=MOST_SEEDS)]
-SeedList = Annotated[tuple[NonNegativeInt, ...], AfterValidator(_distinct)]
-
-
 class Slurm(Schema):
     partition: Text | None = None
     account: Text | None = None
     time: Annotated[Duration, AfterValidator(_long_enough)] = "4h"
     """A job's limit. One that reaches it saves, is queued again and resumes."""
-    gpus: int = Field(1, ge=0, le=1)
+    gpus: int = Field(default=1, ge=0, le=1)
     cpus: PositiveInt = 8
     memory: Text | None = None
     """As in `32G`."""
@@ -64,10 +61,10 @@ class Study(Schema):
     """Short for the axis `act`. `all` is every registered activation that needs no argument."""
     axes: dict[str, list[Any]] = Field(default_factory=dict)
     """The values of some settings, which are crossed with each other and with the arms."""
-    seeds: SeedCount | SeedList = 3
-    margin: float = Field(MARGIN, ge=0, lt=1)
+    seeds: Annotated[int | tuple[NonNegativeInt, ...], AfterValidator(_distinct)] = 3
+    margin: float = Field(default=MARGIN, ge=0, lt=1)
     """The difference in AP, as a fraction, within which two arms are equivalent."""
-    draws: int = Field(DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
+    draws: int = Field(default=DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
     int8: bool = False
     """Also export and quantise every run, for its INT8 AP and its latency in ONNX Runtime."""
     plugins: tuple[Path, ...] = ()
@@ -92,8 +89,9 @@ class Study(Schema):
 
     def arm_options(self) -> dict[str, Options]:
         """All that is given for each arm, by its name."""
-        factors = [[(name, changes or {}) for name, changes in self.arms.items()]] if self.arms else []
-        factors += [[(_label(key, value), {key: value}) for value in values] for key, values in self._axes()]
+        factors = [[(_label(key, value), {key: value}) for value in values] for key, values in self._axes()]
+        if self.arms:  # after `acts`, so that their rules come on top
+            factors.insert(bool(self.acts), [(name, changes or {}) for name, changes in self.arms.items()])
         count = math.prod(map(len, factors))
         if not 2 <= count <= MOST_ARMS:
             raise DetlabError(
@@ -126,6 +124,8 @@ def read_study(name: str | Path) -> Study:
         raise DetlabError(f"'{name}' is neither a file nor a shipped study. {suggest(name, shipped('studies'))}")
     content, as_typed = read_yaml(path), read_yaml(path, as_text=True)
     content = {key: value for key, value in content.items() if value is not None}
+    for key in content.keys() & Settings.model_fields.keys() - {"act", "seed"}:
+        raise DetlabError(f"{path}: '{key}' is a setting of the runs. Move it under `settings`.")
     if "title" in content:
         content["title"] = as_typed.get("title")
     if isinstance(arms := content.get("arms"), Mapping):

@@ -10,7 +10,7 @@ from detlab.data.demo import write_shapes
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import new_folder
 
-IMAGES, SIZE, EPOCHS, SEEDS = 160, 96, 5, 3
+IMAGES, SIZE, EPOCHS, SEEDS = 208, 96, 5, 3
 
 
 def demo(out: str | Path | None = None) -> StudyResult | Queued:

@@ -55,7 +55,7 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
     headers, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
-    lines = [headers, *([row.get(key) for key in headers] for row in rows)]
+    lines: list[list[Any]] = [headers, *([row.get(key) for key in headers] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue()
 

@@ -1,0 +1,161 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import detlab
+from detlab.ablation.study import read_study
+from detlab.cli.main import main
+from detlab.data.demo import write_shapes
+from detlab.training.results import read_result
+from detlab.utils.errors import DetlabError
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.suffix in (".safetensors", ".html")}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_study_scores_the_final_weights_of_ordinary_runs(finished, tmp_path):
+    folder = finished.report.parent / finished.details["no mosaic"].folder / "seed1"
+    alone = detlab.train(config=folder / "config.yaml", out=tmp_path)
+    assert alone.weights.read_bytes() == (folder / "last.safetensors").read_bytes()
+    assert (finished.arms[2].runs[1].seed, finished.arms[2].runs[1].AP) == (1, alone.metrics["AP"])
+
+
+def test_pairing_is_verified(finished):
+    _, relu, no_mosaic, _ = finished.details.values()
+    assert (relu.same_initial_weights, relu.same_batches, relu.changes) == (True, True, {"act": "relu"})
+    assert (no_mosaic.same_initial_weights, no_mosaic.same_batches) == (True, False)
+    assert not [warning for warning in finished.warnings if "pairing" in warning]
+
+
+def test_a_broken_pairing_is_reported(moved):
+    edit_json(moved / "runs/silu/seed1/metrics.json", batches="0")
+    assert any("should have had the baseline's batches" in warning for warning in detlab.ablate(out=moved).warnings)
+
+
+def test_a_diverged_arm_is_kept_as_that(finished):
+    wild = finished.arms[-1]
+    assert (wild.verdict, wild.AP, [run.AP for run in wild.runs]) == ("diverged", None, [None, None])
+    assert "diverged by step" in finished.details["wild"].divergences[1]
+    assert finished.conclusion.endswith("wild diverged.")
+    assert all(arm.interval for arm in finished.arms[1:3])
+
+
+def test_a_finished_study_answers_from_its_summary_even_when_moved(finished, moved, capsys):
+    before = stamps(moved)
+    assert main(["ablate", "--out", str(moved), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["baseline"] == "silu"
+    assert [arm["delta"] for arm in printed["arms"]] == [arm.delta for arm in finished.arms]
+    assert detlab.ablate(out=moved) == replace(finished, report=moved / "report.html")
+    assert stamps(moved) == before
+
+
+def test_more_seeds_and_arms_leave_finished_runs_alone(finished, moved):
+    before = stamps(moved / "runs")
+    result = detlab.ablate(out=moved, arms={"silu": {}, "mish": {"act": "mish"}}, seeds=3, jobs=1)
+    assert [(arm.name, len(arm.runs)) for arm in result.arms] == [("silu", 3), ("mish", 3)]
+    assert result.arms[0].runs[:2] == finished.arms[0].runs
+    assert stamps(moved / "runs").items() > before.items()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epochs": 3}, "epochs was 2 and is now 3"),
+        ({"threads": 2}, "runs with threads=1"),
+        ({"arms": {"silu": {"act": "tanh"}, "new": {"act": "elu"}}}, "act was None and is now tanh"),
+        ({"arms": {"new": {}, "newer": {"act": "elu"}}}, "holds another study"),
+    ],
+)
+def test_changed_settings_are_refused_and_leave_no_trace(changes, message, moved):
+    record, files = (moved / "study.json").read_bytes(), set(moved.rglob("*"))
+    with pytest.raises(DetlabError, match=message):
+        detlab.ablate(out=moved, **changes)
+    assert ((moved / "study.json").read_bytes(), set(moved.rglob("*"))) == (record, files)
+
+
+def test_changed_labels_are_refused(small, moved, tmp_path):
+    data = shutil.copytree(small["data"].parent, tmp_path / "data")
+    (data / "labels/train/00000.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(DetlabError, match="train images or labels changed"):
+        detlab.ablate(out=moved, arms={"silu": {}, "no mosaic": {"augment.mosaic": 0}}, **small | {"data": data})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"acts": ["silu", "relu", "swish"]}, "'silu' and 'swish' are the same model"),
+        ({"acts": ["leaky_relu", "nn.LeakyReLU(0.1)"]}, "are the same model"),
+        ({"arms": {"a": {"epochs": 2}, "b": {"steps": 4}}}, "are the same model"),
+        ({"acts": ["silu", "hardswsh"]}, "Arm 'hardswsh': .*Did you mean 'hardswish'"),
+        ({"acts": ["silu", "nek=relu"]}, "Arm 'nek=relu': .*matches nothing"),
+        ({"acts": ["silu", "relu"], "jobs": 0}, "--jobs is 0"),
+        ({"acts": ["silu", "relu"], "detach": True}, "needs --executor slurm"),
+    ],
+)
+def test_every_arm_is_checked_before_anything_is_written(options, message, small, tmp_path):
+    with pytest.raises(DetlabError, match=message):
+        detlab.ablate(out=tmp_path / "study", **small, **options)
+    assert not (tmp_path / "study").exists()
+
+
+def test_arms_must_share_their_validation_data(small, tmp_path):
+    other = write_shapes(tmp_path / "other", train=16, val=12, size=64, seed=1)
+    with pytest.raises(DetlabError, match="'b' has other validation data"):
+        detlab.ablate(arms={"a": {}, "b": {"data": other}}, out=tmp_path / "study", **small)
+
+
+def test_the_folder_of_a_run_is_not_taken_over(small, moved):
+    with pytest.raises(DetlabError, match="never overwritten"):
+        detlab.ablate(acts=["silu", "relu"], out=moved / "runs/silu/seed0", **small)
+
+
+def test_time_becomes_steps_once(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("detlab.ablation.costs._step_seconds", lambda *_: 0.9 / 3)
+    options = small | {"epochs": None, "seeds": 1, "jobs": 1, "out": tmp_path}
+    detlab.ablate(acts=["silu", "relu"], time="1s", **options)
+
+    monkeypatch.setattr("detlab.ablation.costs._step_seconds", lambda *_: 0.01)
+    result = detlab.ablate(acts=["silu", "relu", "elu"], time="1s", **options)
+    assert [read_result(tmp_path / arm.folder / "seed0").steps for arm in result.details.values()] == [3, 3, 3]
+    assert [arm.verdict for arm in result.arms] == ["baseline", "undecided", "undecided"]
+    assert read_study(tmp_path / "repeat.yaml").settings["steps"] == 3
+    with pytest.raises(DetlabError, match="time was 1s and is now 2s"):
+        detlab.ablate(out=tmp_path, time="2s")
+
+
+def test_int8_can_be_added_to_a_finished_study(moved, capsys):
+    pytest.importorskip("onnxruntime")
+    arms = {"silu": {}, "wild": {"optimizer": "sgd", "lr": 1e30}}
+    before = stamps(moved / "runs")
+    result = detlab.ablate(out=moved, arms=arms, seeds=1, int8=True, jobs=1)
+    silu = result.details["silu"]
+    scored = detlab.val(moved / "runs/silu/seed0/model-int8.onnx", read_study(moved / "repeat.yaml").settings["data"])
+    assert silu.onnx[0].int8 == scored.metrics["AP"]
+    assert silu.onnx[0].fp32 == pytest.approx(result.arms[0].AP, abs=0.002)
+    assert silu.cost.int8_latency.median > 0
+    assert stamps(moved / "runs") == before
+    assert main(["ablate", "--out", str(moved)]) == 0
+    assert "AP, INT8" in capsys.readouterr().out
+
+
+def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys, tiny):
+    from detlab.api import demo
+
+    monkeypatch.setattr(demo, "ablate", lambda name, **given: detlab.ablate(name, **given | tiny, jobs=1))
+    monkeypatch.setattr(demo, "IMAGES", 4)
+    monkeypatch.setattr(demo, "SEEDS", 1)
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in ("silu", "leaky_relu", "hardswish"))
+    assert printed.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
+    assert (tmp_path / "report.html").is_file()
