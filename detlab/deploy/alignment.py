@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from detlab.models.detector import Detector
 
 SAMPLES, QUANTILES = 4096, 256  # of each channel's values
-FIT_STEPS, FIT_RATE, FIT_DECAY = 40, 0.06, 0.96
+FIT_STEPS, DAMPING = 8, 0.05
 
 
 class Moments(NamedTuple):
@@ -72,19 +72,25 @@ def align(model: Detector, original: Detector, images: Tensor) -> None:
         model(images)
 
 
-def fit_channels(new: nn.Module, old: nn.Module, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The gains and shifts [C] at which `new(gain·x + shift) − old(x)` varies least over `values` [1, C, Q, 1]."""
+def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor) -> tuple[Tensor, Tensor]:
+    """The gains and shifts [C] at which `new(gain·x + shift) − old(x)` varies least over `values` [1, C, Q, 1].
+
+    By damped Gauss-Newton steps, in the logarithm of the gain and in a shift that counts standard deviations.
+    """
     wanted, spread = old(values), values.std(dim=2, keepdim=True)
-    log_gain, offset = unknowns = [torch.zeros_like(spread, requires_grad=True) for _ in range(2)]
-    optimiser = torch.optim.Adam(unknowns, betas=(0.7, 0.99))
-    for step in range(FIT_STEPS):
+    log_gain, offset = torch.zeros_like(spread), torch.zeros_like(spread)
+    damping = (DAMPING * wanted.var(dim=2).view(-1, 1, 1) + 1e-9) * torch.eye(2, device=values.device)
+    for _ in range(FIT_STEPS):
+        inputs = log_gain.exp() * (values + offset * spread)
         with torch.enable_grad():
-            errors = new(log_gain.exp() * (values + offset * spread)) - wanted
-            log_gain.grad, offset.grad = torch.autograd.grad(errors.var(dim=2).sum(), unknowns)
-        optimiser.param_groups[0]["lr"] = FIT_RATE * FIT_DECAY**step
-        optimiser.step()
-    gain = log_gain.detach().exp()
-    return gain.flatten(), (gain * offset.detach() * spread).flatten()
+            outputs = new(inputs.requires_grad_())
+            (slopes,) = torch.autograd.grad(outputs.sum(), inputs)
+        columns = torch.cat([slopes * inputs, slopes * log_gain.exp() * spread, wanted - outputs], dim=-1)[0].detach()
+        columns = columns - columns.mean(dim=1, keepdim=True)
+        covariance = columns.mT @ columns / columns.shape[1]  # [C, 3, 3] of the two derivatives and the error
+        step = torch.linalg.solve(covariance[:, :2, :2] + damping, covariance[:, :2, 2]).clamp(-0.5, 0.5)
+        log_gain, offset = log_gain + step[:, 0, None, None], offset + step[:, 1, None, None]
+    return log_gain.exp().flatten(), (log_gain.exp() * offset * spread).flatten()
 
 
 def _survey(model: Detector, images: Tensor) -> Survey:

@@ -101,7 +101,8 @@ def _traced(model: Detector, header: Header, opset: int) -> onnx.ModelProto:
 
 def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """With constants folded, and Mish as one operator, which the exporter writes as three."""
-    simple = optimizer.optimize(ir.from_proto(graph))
+    simple = ir.from_proto(graph)
+    optimizer.optimize_ir(simple, should_fold=lambda node: True)
     if opset >= NATIVE_SINCE[nn.Mish]:
         simple = rewriter.rewrite(simple, [NATIVE_MISH])
     return ir.to_proto(simple)

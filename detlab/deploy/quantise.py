@@ -27,7 +27,7 @@ QUANTISED = (
 
 
 def quantise(source: Path, path: Path, train: Dataset, images: int = CALIBRATION_IMAGES) -> None:
-    """Write the fp32 file `source` again with 8-bit weights and activations, calibrated on `images` of `train`.
+    """Write the fp32 file `source` again with integer weights and activations, calibrated on `images` of `train`.
 
     Weights have a scale for each channel. An activation's range is the mean of its range in each image, so that one
     odd image does not coarsen it. The last convolutions and the decoding stay in float.
@@ -41,6 +41,7 @@ def quantise(source: Path, path: Path, train: Dataset, images: int = CALIBRATION
             op_types_to_quantize=list(QUANTISED),
             nodes_to_exclude=_decoding_nodes(graph.graph),
             per_channel=True,
+            reduce_range=True,  # weights of 7 bits, or else the sums saturate on x86 CPUs without VNNI
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
             extra_options={"CalibMovingAverage": True},

@@ -46,7 +46,6 @@ def _open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores decode images
-    options.add_session_config_entry("session.x64quantprecision", "1")  # else INT8 sums saturate on x86 without VNNI
     content = read_bytes(path, limit=MAX_BYTES)
     try:
         return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])

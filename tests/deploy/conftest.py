@@ -23,7 +23,7 @@ def val_images(shapes):
 
 @pytest.fixture(scope="session")
 def lively():
-    """Builds an untrained model whose outputs follow its input, which under BatchNorm's first statistics they do not."""
+    """Builds an untrained model whose outputs follow its input. Under BatchNorm's first statistics they hardly do."""
 
     @torch.no_grad()
     def build(name, **options):
