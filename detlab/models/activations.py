@@ -43,7 +43,8 @@ class Elementwise(nn.Module):
 
 
 def _as_factory(definition: Factory) -> Factory:
-    first, *others = [*parameters_of(definition).values()] or [None]
+    parameters = list(parameters_of(definition).values())
+    first = parameters[0] if parameters else None
     if inspect.isclass(definition) or not first or first.name == "channels" or first.default is not first.empty:
         return definition
 
@@ -51,7 +52,7 @@ def _as_factory(definition: Factory) -> Factory:
     def factory(**arguments: Any) -> nn.Module:
         return Elementwise(functools.partial(definition, **arguments))
 
-    factory.__signature__ = inspect.Signature([p for p in others if p])  # type: ignore[attr-defined]
+    factory.__signature__ = inspect.Signature(parameters[1:])  # type: ignore[attr-defined]
     return factory
 
 

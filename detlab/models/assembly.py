@@ -55,7 +55,8 @@ def blaming(spec: ModelSpec, layer: Layer) -> Iterator[None]:
     try:
         yield
     except (DetlabError, ValueError, RuntimeError, AssertionError) as error:
-        raise DetlabError(f"{spec.source}, {layer}: {str(error).rstrip('.')}.") from error
+        message = str(error)
+        raise DetlabError(f"{spec.source}, {layer}: {message}{'' if message.endswith(('.', '?')) else '.'}") from error
 
 
 def _build(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
@@ -77,8 +78,8 @@ def _build(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
 
 def _build_block(layer: Layer, inputs: list[Feature], classes: int) -> tuple[nn.Module, Feature]:
     last, arguments = inputs[-1], layer.arguments
-    if layer.block != "Level" and (several := next((feature for feature in inputs if feature.levels), None)):
-        raise ValueError(f"{several.source} gives several feature maps; pick one with a Level layer")
+    if layer.block != "Level" and (backbone := next((feature for feature in inputs if feature.levels), None)):
+        raise ValueError(f"{backbone.source} gives several feature maps; pick one with a Level layer")
     module = call(
         BLOCKS[layer.block], arguments, channels=last.channels, inputs=inputs, classes=classes, activation=Site
     )
@@ -90,7 +91,7 @@ def _build_block(layer: Layer, inputs: list[Feature], classes: int) -> tuple[nn.
     levels = [Feature(out, last.stride * stride, str(layer)) for out, stride in (output if several else [output])]
     if not 1 <= levels[-1].stride <= MAX_STRIDE:
         raise ValueError(f"its stride is {levels[-1].stride:g}, outside the limits of 1 and {MAX_STRIDE}")
-    return module, replace(levels[-1], levels=tuple(levels) * several)
+    return module, replace(levels[-1], levels=tuple(levels) if several else ())
 
 
 def _count(module: nn.Module, output: Feature, totals: dict[str, float]) -> None:

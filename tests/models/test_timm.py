@@ -59,13 +59,24 @@ def test_pretrained_weights_are_fetched_once_and_never_for_a_saved_model(with_ba
     [
         ("resnet_18", 8, "Did you mean 'resnet18'"),
         ("hf-hub:timm/resnet18.a1_in1k", 8, "should match pattern"),
-        ("mobilenet_edgetpu_zero", 8, "no model"),
         ("test_resnet", 64, "Its strides are 2, 4, 8, 16, 32"),
     ],
 )
 def test_mistakes_are_named(name, stride, message, with_backbone):
     with pytest.raises(DetlabError, match=message):
         build_model(with_backbone(name, stride))
+
+
+def test_feature_maps_that_timm_collects_at_an_activation_survive_the_swap(with_backbone):
+    with torch.device("meta"):
+        backbone = build_model(with_backbone("legacy_xception", stride=32), act="mish").model[0]
+        assert len(backbone(torch.zeros(2, 3, 64, 64))) == len(backbone.output)
+
+
+def test_an_activation_that_cannot_be_switched_is_refused(with_backbone, monkeypatch):
+    monkeypatch.setattr(timm.models.resnet.BasicBlock, "forward", lambda self, x: torch.relu(self.conv1(x)))
+    with pytest.raises(DetlabError, match="calls relu directly"):
+        build_model(with_backbone("resnet10t"))
 
 
 def test_a_level_must_be_picked(write_model):

@@ -1,6 +1,7 @@
 """Backbones from timm, with their activations made into sites."""
 
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import torch
@@ -34,10 +35,13 @@ class Timm(nn.Module):
         self.output = list(zip(self.body.feature_info.channels(), self.body.feature_info.reduction(), strict=True))
 
         for name, (channels, channels_last) in _Tracer().sites_of(self.body).items():
-            site = activation(channels)
+            original, site = self.body.get_submodule(name), activation(channels)
             if isinstance(site, Site):
-                site.native = _native(self.body.get_submodule(name))
-            self.body.set_submodule(name, ChannelsLast(site) if channels_last else site)
+                site.native = _native(original)
+            replacement = ChannelsLast(site) if channels_last else site
+            for hook in original._forward_hooks.values():  # by which timm collects some models' feature maps
+                replacement.register_forward_hook(hook)
+            self.body.set_submodule(name, replacement)
 
     def reset_parameters(self) -> None:
         """timm's own initial weights, or its pretrained ones."""
@@ -66,7 +70,7 @@ def _create(name: str, pretrained: bool) -> Any:
         raise DetlabError("it needs timm; run pip install 'detlab[backbones]'.") from error
     if not timm.is_model(name):
         nearest = suggest(name, timm.list_models()).partition("Choices")[0]
-        raise DetlabError(f"timm has no model '{name}'. {nearest}`timm.list_models()` lists them.")
+        raise DetlabError(f"timm has no model '{name}'. `timm.list_models()` lists them. {nearest}".strip())
     try:
         return timm.create_model(name, pretrained=pretrained, features_only=True)
     except Exception as error:  # the hub's client alone has a dozen kinds
@@ -95,10 +99,10 @@ class _Tracer(TorchFunctionMode):
     def sites_of(self, body: nn.Module) -> dict[str, tuple[int, bool]]:
         """Each activation's channel count, and whether its channels come last, as they do after a linear layer."""
         found = {name: module for name, module in body.named_modules() if _is_activation(module)}
-        for module in found.values():  # the hooks go when the modules are replaced
-            module.register_forward_pre_hook(self._enter)
-            module.register_forward_hook(lambda *_: setattr(self, "inside_activation", False))
-        with torch.no_grad(), self:
+        with ExitStack() as hooks, torch.no_grad(), self:
+            for module in found.values():
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._leave))
             body.eval()(torch.zeros(1, 3, 64, 64))
         body.train()
         for name, module in found.items():
@@ -109,6 +113,9 @@ class _Tracer(TorchFunctionMode):
     def _enter(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self.inside_activation = True
         self.uses[module].add((inputs[0].shape[-1 if self.after_linear else 1], self.after_linear))
+
+    def _leave(self, *_: Any) -> None:
+        self.inside_activation = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.rstrip("_")
