@@ -2,10 +2,8 @@
 
 import functools
 import hashlib
-import io
 import os
 import time
-import zlib
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -49,15 +47,15 @@ def cached(kind: type[Result], name: str, paths: Sequence[str], compute: Callabl
     if len(paths) < FEWEST_FILES and states[:, 0].sum() < FEWEST_BYTES:
         return compute()
     settled = states[:, 1:3].max() < time.time_ns() - SETTLING_SECONDS * 10**9
-    entry = cache_folder() / f"{_digest(os.fsencode(chr(0).join([name, *paths]))).hex()}.msgpack"
+    entry = cache_folder() / f"{_digest(os.fsencode(chr(0).join([name, *paths]))).hex()}.npz"
     stamp = _digest(_code_version() + states.tobytes())
 
-    if packed := _load(entry, stamp):
-        return msgspec.msgpack.decode(packed, type=kind, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))
+    with suppress(Exception):  # damage can make the zip reader raise anything
+        return _load(entry, stamp, kind)
     result = compute()
     if settled and not result.faults:
         with suppress(DetlabError, OSError):
-            _store(entry, stamp, msgspec.msgpack.encode(result, enc_hook=_save_array))
+            _store(entry, stamp, result)
     return result
 
 
@@ -82,26 +80,25 @@ def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
-def _save_array(value: Any) -> memoryview:
-    np.save(saved := io.BytesIO(), value, allow_pickle=False)
-    return saved.getbuffer()
+def _load(entry: Path, stamp: bytes, kind: type[Result]) -> Result:
+    """An entry is a zip file, whose checksums guard it: the arrays, and the rest of the result under its stamp."""
+    with entry.open("rb") as file, np.load(file) as kept:
+        result = msgspec.msgpack.decode(kept[stamp.hex()].data, type=kind, dec_hook=lambda _, name: kept[name])
+    with suppress(OSError):
+        entry.touch()
+    return result
 
 
-def _load(entry: Path, stamp: bytes) -> bytes | None:
-    """An entry is a stamp, a checksum, and the packed result."""
-    with suppress(OSError), entry.open("rb", buffering=0) as file:
-        if file.read(len(stamp)) == stamp:
-            checksum, packed = file.read(4), file.read()
-            if checksum == zlib.crc32(packed).to_bytes(4):
-                with suppress(OSError):
-                    entry.touch()
-                return packed
-    return None
+def _store(entry: Path, stamp: bytes, result: Reading) -> None:
+    arrays: dict[str, Any] = {}
 
+    def set_aside(value: np.ndarray) -> str:
+        arrays[name := str(len(arrays))] = value
+        return name
 
-def _store(entry: Path, stamp: bytes, packed: bytes) -> None:
-    with atomic(entry) as temporary, temporary.open("wb") as file:
-        file.writelines([stamp, zlib.crc32(packed).to_bytes(4), packed])
-    for other in cache_folder().glob("*.msgpack"):
+    arrays[stamp.hex()] = np.frombuffer(msgspec.msgpack.encode(result, enc_hook=set_aside), np.uint8)
+    with atomic(entry) as temporary:
+        np.savez(temporary, **arrays)
+    for other in cache_folder().glob("*.npz"):
         if other.stat().st_mtime < time.time() - UNUSED_DAYS * 86400:
             other.unlink()

@@ -41,9 +41,7 @@ def _read_all(paths: Sequence[str]) -> Headers:
             try:
                 table[image] = _read_one(path)
             except BadImageError as error:
-                faults.append(
-                    Finding(image, Problem("bad_images", path.encode(errors="replace").decode(), None, str(error)))
-                )
+                faults.append(Finding(image, Problem("bad_images", path, None, str(error))))
             if not image % 500:
                 advance(image / len(paths))
     return Headers(table[:, :2].copy(), table[:, 2], table[:, 3], faults)
@@ -51,7 +49,8 @@ def _read_all(paths: Sequence[str]) -> Headers:
 
 def _read_one(path: str) -> tuple[int, int, int, int]:
     try:
-        with open(path.encode(), "rb") as file:  # noqa: PTH123
+        path.encode()  # results name the images, in JSON
+        with open(path, "rb") as file:  # noqa: PTH123
             return _examine(file)
     except FileNotFoundError:
         raise BadImageError("no such image. Add it, or remove it from the list that names it.") from None

@@ -1,4 +1,5 @@
 import os
+import struct
 import time
 
 import pytest
@@ -81,7 +82,8 @@ def test_files_that_have_just_changed_are_not_cached(tmp_path, store, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda kept: kept[:40], lambda kept: kept.replace(b"\xd9?", b"\xd8?"), lambda _: b""]
+    "damage",
+    [lambda kept: kept[:40], lambda kept: kept.replace(struct.pack("d", 0.5), struct.pack("d", 0.4)), lambda _: b""],
 )
 def test_a_damaged_cache_changes_nothing(tmp_path, store, damage):
     read_data(root := yolo_dataset(tmp_path / "pets"))
@@ -97,7 +99,7 @@ def test_a_cache_that_cannot_be_written_changes_nothing(tmp_path):
 
 
 def test_entries_that_are_long_unused_are_removed(tmp_path, store):
-    old = write(store / "old.msgpack", b"")
+    old = write(store / "old.npz", b"")
     os.utime(old, (0, time.time() - (cache.UNUSED_DAYS + 1) * 86400))
     read_data(yolo_dataset(tmp_path / "pets"))
     assert not old.exists() and any(store.iterdir())

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -87,3 +89,10 @@ def test_a_mistyped_split_stops_but_data_shipped_for_scoring_alone_does_not(root
     report = inspect_data(root)
     assert not report.stops_training and list(report.splits) == ["val"]
     assert "can be scored but not trained on" in report.problems[0].cause
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_file_name_that_is_not_text_is_reported(root, capsys):
+    shutil.copy(root / "images/val/d.jpg", root / "images/val" / os.fsdecode(b"caf\xe9.jpg"))
+    assert main(["check", "--data", str(root), "--json"]) == 2
+    assert "caf?.jpg: the file's name is not UTF-8" in capsys.readouterr().err

@@ -89,7 +89,7 @@ def _either(pairs: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return pairs[:, 0] | pairs[:, 1]
 
 
-def _excess(near: NDArray[np.float64], far: NDArray[np.float64], side: NDArray[np.float32]) -> NDArray[np.float32]:
+def _excess(near: NDArray[np.float64], far: NDArray[np.float64], side: NDArray[np.float32]) -> NDArray[np.floating]:
     """[M] how far boxes reach outside along one axis, as a share of the side."""
     return np.maximum(-near, far - side, dtype=np.float32) / side
 
@@ -130,7 +130,7 @@ def _match_sizes(
 
 
 def _wrong_convention(
-    annotations: Annotations, sizes: NDArray[np.float32], excess: NDArray[np.float32], usable: NDArray[np.bool_]
+    annotations: Annotations, sizes: NDArray[np.float32], excess: NDArray[np.floating], usable: NDArray[np.bool_]
 ) -> list[Finding]:
     """Mistakes that no single box shows, and that clipping would hide."""
     boxes, count = annotations.objects.boxes, usable.sum()

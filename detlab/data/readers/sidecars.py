@@ -145,7 +145,7 @@ class SidecarFormat(Format):
         """Label files that belong to no image of any split."""
         if sum(len(self.tree.names(home, self.suffix)) for home in homes) == len(used) - ("" in used):
             return
-        taken = defaultdict(set)
+        taken: dict[str, set[str]] = defaultdict(set)
         for folder in {parent(image) for part in self.parts.values() for image in part.images}:
             home, labels = self._finder.match(folder)
             taken[home].update(labels.values())

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
@@ -155,7 +155,9 @@ class Survey:
         self._add(second.split, problems)
 
     def _add(self, split: str, problems: list[Problem]) -> None:
-        self.problems += [replace(problem, split=split, stops=problem.kind in STOPPING) for problem in problems]
+        for problem in problems:
+            file, cause = (text.encode(errors="replace").decode() for text in (problem.file, problem.cause))
+            self.problems.append(Problem(problem.kind, file, problem.line, cause, split, problem.kind in STOPPING))
 
 
 def _unusable(part: Part, problems: list[Problem], images: int, boxes: int) -> list[Problem]:
