@@ -67,6 +67,14 @@ def test_own_activations_and_blocks_learn_save_and_reload(plugin, small, write_m
     torch.testing.assert_close(loaded.decode(loaded(images)), model.decode(model(images)))
 
 
+def test_an_own_activation_trains_and_scores_the_same_when_reloaded(plugin, tiny, tmp_path):
+    load_plugins([plugin])
+    result = detlab.train(**tiny, act="snake", out=tmp_path / "run")
+    start, trained = detlab.build_model(tiny["model"], act="snake"), detlab.load(result.weights)
+    assert not torch.equal(*(model.get_parameter("model.0.act.function.alpha") for model in (start, trained)))
+    assert detlab.val(weights=result.weights, data=tiny["data"], device="cpu").metrics == result.metrics
+
+
 def test_weights_name_the_plugin_that_they_need(small, write_model, tmp_path):
     from detlab.models.activations import ACTIVATIONS
 
