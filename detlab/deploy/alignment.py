@@ -77,9 +77,9 @@ def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor
 
     By damped Gauss-Newton steps, in the logarithm of the gain and in a shift that counts standard deviations.
     """
-    wanted, spread = old(values), values.std(dim=2, keepdim=True)
+    wanted, spread = old(values), values.std(dim=2, keepdim=True, correction=0)
     log_gain, offset = torch.zeros_like(spread), torch.zeros_like(spread)
-    damping = (DAMPING * wanted.var(dim=2).view(-1, 1, 1) + 1e-9) * torch.eye(2, device=values.device)
+    damping = (DAMPING * wanted.var(dim=2, correction=0).view(-1, 1, 1) + 1e-9) * torch.eye(2, device=values.device)
     for _ in range(FIT_STEPS):
         inputs = log_gain.exp() * (values + offset * spread)
         with torch.enable_grad():
@@ -123,9 +123,9 @@ def _survey(model: Detector, images: Tensor) -> Survey:
 def _quantiles(x: Tensor) -> Tensor:
     """[1, C, Q, 1] evenly spaced ones of each channel of `x` [B, C, H, W]."""
     rows = x.movedim(1, -1).flatten(0, 2)
-    picked = torch.randint(len(rows), (SAMPLES,), generator=torch.Generator().manual_seed(0))
-    spacing = SAMPLES // QUANTILES
-    return rows[picked].T.sort().values[None, :, spacing // 2 :: spacing, None].contiguous()
+    picked = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:SAMPLES]
+    spacing = max(len(picked) // QUANTILES, 1)
+    return rows[picked].T.contiguous().sort().values[None, :, spacing // 2 :: spacing, None].contiguous()
 
 
 @contextmanager

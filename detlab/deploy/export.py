@@ -8,20 +8,18 @@ from pathlib import Path
 
 import onnx
 import torch
-import torch.nn.functional as F
 from onnxscript import ir, optimizer, rewriter
 from torch import Tensor, nn
 
 from detlab.deploy.layouts import INPUT, Header, Layout
 from detlab.deploy.runtime import OnnxNetwork
+from detlab.deploy.verification import verify
 from detlab.models.detector import Detector
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic
-from detlab.utils.seeding import torch_seeded
 
 OPSET = 17  # the newest that TensorRT 8.5 reads
 NATIVE_SINCE = {nn.Mish: 18, nn.GELU: 20}
-MOST_BOX_ERROR, MOST_SCORE_ERROR = 0.25, 0.002  # in pixels and in score; rounding alone stays far below both
 NATIVE_MISH = rewriter.pattern.RewriteRule(lambda op, x: op.Mul(x, op.Tanh(op.Softplus(x))), lambda op, x: op.Mish(x))
 
 
@@ -56,13 +54,7 @@ def export_onnx(
 
     with atomic(path) as temporary:
         temporary.write_bytes(graph.SerializeToString())
-        box_error, score_error = _differences(OnnxNetwork(temporary), fused)
-        if not (box_error <= MOST_BOX_ERROR and score_error <= MOST_SCORE_ERROR):
-            raise DetlabError(
-                f"{path} was not written: ONNX Runtime's results differ from PyTorch's by {box_error:.3g} pixels and "
-                f"{score_error:.3g} in score. Look for weights that are not finite, and for a block or an activation "
-                "of your own that branches on its input's values or size."
-            )
+        box_error, score_error = verify(OnnxNetwork(temporary), fused)
     operators = tuple(sorted({node.op_type for node in graph.graph.node}))
     return Exported(opset=opset, operators=operators, box_error=box_error, score_error=score_error)
 
@@ -106,24 +98,3 @@ def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if opset >= NATIVE_SINCE[nn.Mish]:
         simple = rewriter.rewrite(simple, [NATIVE_MISH])
     return ir.to_proto(simple)
-
-
-@torch.inference_mode()
-def _differences(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
-    """The largest, of boxes and of scores. A dynamic file is tried at a batch and a shape that it was not traced at."""
-    header = network.header
-    shape = (2, header.imgsz + header.stride, 2 * header.stride) if header.dynamic else (1, header.imgsz, header.imgsz)
-    with torch_seeded("export"):
-        images = F.interpolate(torch.rand(shape[0], 3, 12, 12), shape[1:], mode="bilinear")
-    try:
-        boxes, scores = network(images)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base class
-        raise DetlabError(
-            f"The export of {model.spec.source} fails in ONNX Runtime ({error}). Try it without --dynamic."
-        ) from error
-    true_boxes, true_scores = model.decode(model(images))
-    if header.best_only:  # scores that nearly tie may come in either order, so each row is compared with its nearest
-        anchors = torch.cdist(boxes, true_boxes, p=math.inf).argmin(dim=-1, keepdim=True)
-        true_boxes = true_boxes.take_along_dim(anchors, dim=1)
-        scores, true_scores = scores.amax(dim=-1), true_scores.flatten(1).topk(scores.shape[1]).values
-    return float((boxes - true_boxes).abs().max()), float((scores - true_scores).abs().max())

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import detlab
 import detlab.deploy  # turns ONNX Runtime's telemetry off before a test imports it
@@ -26,13 +27,15 @@ def lively():
     """Builds an untrained model whose outputs follow its input. Under BatchNorm's first statistics they hardly do."""
 
     @torch.no_grad()
-    def build(name, **options):
+    def build(name, bias=0.0, **options):
         model = detlab.build_model(name, nc=3, **options)
         for module in model.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 1.0
                 module.weight.fill_(0.5)
-        model(torch.rand(4, 3, 128, 128, generator=torch.Generator().manual_seed(0)) * torch.linspace(0, 1, 128))
+                module.bias.fill_(bias)
+        noise = torch.rand(3, 3, 96, 96, generator=torch.Generator().manual_seed(0))
+        model(torch.cat([noise, F.interpolate(noise[..., :6, :6], 96, mode="bilinear")]))
         return model.eval()
 
     return build

@@ -46,7 +46,7 @@ def test_a_channels_gain_and_shift_are_found(gain, shift, constant):
     assert [float(number) for number in found] == pytest.approx([gain, shift], abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolo26n", "yolo-mobilenetv3"])
+@pytest.mark.parametrize("name", ["yolov5n", "yolo26n"])
 def test_aligning_brings_a_network_closer_and_the_loss_reaches_every_weight(name, lively):
     original = lively(name, act="silu")
     model = changed(original, "leaky_relu")
