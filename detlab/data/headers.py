@@ -53,7 +53,7 @@ def _read_one(path: str) -> tuple[int, int, int, int]:
         with open(path, "rb") as file:  # noqa: PTH123
             return _examine(file)
     except FileNotFoundError:
-        raise BadImageError("no such image. Add it, or remove it from the list that names it.") from None
+        raise BadImageError("no such image. Add it, or remove it from the file that names it.") from None
     except OSError as error:
         raise BadImageError(f"cannot be read: {error.strerror}.") from error
     except ValueError as error:

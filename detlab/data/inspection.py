@@ -92,7 +92,8 @@ def _absences(survey: Survey) -> Iterator[Problem]:
 def _has_unused(layout: Layout) -> bool:
     """Whether the dataset holds images that none of its opened splits has."""
     site, parts = layout.format.site, layout.format.parts.values()
-    return bool(set(site.tree.images(site.root)).difference(*(part.images for part in parts)))
+    used, tree = {image for part in parts for image in part.images}, site.tree
+    return any(f"{folder}/{name}" not in used for folder in tree.walk(site.root) for name in tree.image_names(folder))
 
 
 def _summarise(dataset: Dataset, imgsz: int) -> SplitSummary:

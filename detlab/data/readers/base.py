@@ -43,6 +43,7 @@ class Part:
     images: list[str] = field(default_factory=list)
     file: str | None = None  # that annotates the whole split, in formats which have one
     listed: bool = False  # the images were picked by a list, so other label files near them are no surprise
+    unfound: dict[int, Problem] = field(default_factory=dict)  # by position in `images`: a list's line that led nowhere
     notes: list[str] = field(default_factory=list)
 
 

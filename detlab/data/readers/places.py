@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from detlab.data.images import IMAGE_SUFFIXES
+from detlab.data.problems import Problem
 from detlab.data.readers.base import Part, Site
-from detlab.data.readers.tree import Tree, as_posix, base_name, fold, join, parent, read_lines, split_of, stem, suffix
+from detlab.data.readers.tree import Tree, as_posix, base_name, fold, join, parent, read_lines, split_of, stem
 from detlab.utils.errors import DetlabError
 
 MAX_LIST_BYTES = 2**29
@@ -35,18 +35,22 @@ def home_of(file: str) -> str:
 
 def add_listed(site: Site, part: Part, file: str) -> None:
     """Add the images of a list file, whose lines are paths, or bare names as in VOC's ImageSets."""
-    lines = [as_posix(line) for line in read_lines(file, limit=MAX_LIST_BYTES) if line and not line.startswith("#")]
     above, image_sets, _ = file.rpartition("/ImageSets/")
     home = above if image_sets else site.root
     finders: dict[str, dict[str, list[str]]] = {}
-    for line in lines:
+    for number, line in enumerate(map(as_posix, read_lines(file, limit=MAX_LIST_BYTES)), start=1):
+        if line[:1] in ("", "#"):
+            continue
         written, slash, name = line.rpartition("/")
         if written not in finders:
             finders[written] = _by_name(site.tree, _folders_meant(site, file, home, written + slash))
         found = finders[written].get(name) or finders[written].get(fold(name), [])
         if len(found) > 1:
-            raise DetlabError(f"{file}: '{line}' could be {found[0]} or {found[1]}. Write the image's whole path.")
-        part.images += found or [join(parent(file) if suffix(name) in IMAGE_SUFFIXES else home, line)]
+            raise DetlabError(f"{file}, line {number}: '{line}' could be {found[0]} or {found[1]}. Write its path.")
+        if not found:
+            cause = f"no image is found for {line[:200]!r}. Add the image, or remove the line."
+            part.unfound[len(part.images)] = Problem("bad_images", file, number, cause)
+        part.images += found or [join(home, line)]
     part.listed = True
 
 

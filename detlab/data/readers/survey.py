@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detlab.data.dataset import Dataset
 from detlab.data.headers import Headers, read_headers
-from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Problem
+from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Finding, Problem
 from detlab.data.readers.base import Annotations, Part
 from detlab.data.readers.checks import Checked, check, repeated_rows
 from detlab.data.readers.classes import doubtful_classes, share_classes
@@ -83,6 +83,7 @@ class Survey:
         self.notes += part.notes
         self.sources.update(annotations.sources[:1])
         headers = read_headers(annotations.images)
+        headers.faults[:] = [Finding(image, part.unfound.get(image, fault)) for image, fault in headers.faults]
         return _Reading(part, annotations, headers, check(annotations, headers))
 
     def _divide(self, reading: _Reading) -> dict[str, NDArray[np.bool_]]:

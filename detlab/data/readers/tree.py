@@ -49,6 +49,8 @@ class Tree:
 
     def walk(self, top: str) -> Iterator[str]:
         """`top` and the folders below it, through links but not round their loops, and without the outputs of runs."""
+        if top == "/":
+            raise DetlabError("/: the whole disk is not searched for a dataset. Give the dataset's own folder.")
         waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
         while waiting:
             folder, above = waiting.pop()

@@ -247,7 +247,7 @@ def test_links_are_followed_but_not_round_a_loop(tmp_path):
 def test_a_listed_image_that_is_missing_is_named(tmp_path):
     image_lists(tmp_path)
     (tmp_path / "images/b.jpg").unlink()
-    assert "b.jpg: no such image" in refused(tmp_path)
+    assert "learn.txt, line 2: no image is found for 'images/b.jpg'" in refused(tmp_path)
     assert understood(tmp_path, skip_bad=True)["train"] == [TRAIN[0], TRAIN[2]]
 
 
