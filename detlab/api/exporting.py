@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, PositiveInt
 
 from detlab.api.loading import load
+from detlab.api.networks import DEFAULT_IMGSZ
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import ImageSize
 from detlab.data.dataset import Dataset
@@ -21,8 +22,6 @@ from detlab.evaluation.scoring import score
 from detlab.evaluation.validator import Validator, match_classes
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
-
-DEFAULT_IMGSZ = 640
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +90,7 @@ def export(
     latency = dict(zip(networks, latencies(list(networks.values()), imgsz, seconds=0.5), strict=True))
 
     ap = {}
-    if splits:
+    if splits:  # PyTorch gets the file's padding, so that only the arithmetic differs
         reference.padded_size = networks["fp32"].padded_size  # type: ignore[method-assign]
         validator = Validator(splits["val"], imgsz, keep=True)
         for kind, network in {"pytorch": reference, **networks}.items():

@@ -11,6 +11,8 @@ from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError
 
+DEFAULT_IMGSZ = 640  # for weights that do not say what they were trained at
+
 
 def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None) -> Network:
     """With `act`, the weights run under other activations than their own."""

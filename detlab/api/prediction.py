@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from detlab.api.networks import open_network
+from detlab.api.networks import DEFAULT_IMGSZ, open_network
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy.prediction import Prediction, predictions, printable
@@ -20,7 +20,6 @@ from detlab.utils.console import log, progress_bar
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import new_folder
 
-DEFAULT_IMGSZ = 640
 WORKERS = min(os.cpu_count() or 1, 16)
 
 

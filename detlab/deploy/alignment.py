@@ -52,17 +52,17 @@ def align(model: Detector, original: Detector, images: Tensor) -> None:
         now, goal = Moments.of(x), moments[name]
         gain = now.gain_to(goal)
         norm.running_mean.copy_(now.mean - (goal.mean - norm.running_mean) / gain)
-        norm.weight *= gain
+        norm.weight.mul_(gain)
         site, values = feeds.get(name, (None, x))
         if site and old_sites[site].activation != new_sites[site].activation:
             gain, shift = fit_channels(new_sites[site], old_sites[site], values)
-            norm.weight *= gain
+            norm.weight.mul_(gain)
             norm.bias.mul_(gain).add_(shift)
 
     def correct_output(name: str, output: nn.Conv2d, x: Tensor) -> None:
         now, goal = Moments.of(output.forward(x)), moments[name]
         gain = now.gain_to(goal)
-        output.weight *= gain.view(-1, 1, 1, 1)
+        output.weight.mul_(gain.view(-1, 1, 1, 1))
         output.get_parameter("bias").sub_(now.mean).mul_(gain).add_(goal.mean)
 
     learning = {name: m for name, m in model.named_modules() if name in moments and m.weight.requires_grad}
@@ -96,7 +96,9 @@ def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor
 def _survey(model: Detector, images: Tensor) -> Survey:
     survey, sites, modules = Survey({}, {}), model.sites(), dict(model.named_modules())
     in_sites = tuple(f"{site}." for site in sites)
-    norms = {n: m for n, m in modules.items() if isinstance(m, nn.BatchNorm2d) and not n.startswith(in_sites)}
+    norms = {
+        name: module for name, module in modules.items() if _is_plain_norm(module) and not name.startswith(in_sites)
+    }
     outputs = {name: module for name, module in modules.items() if module in model.head.outputs()}
     latest: dict[str, Tensor | None] = {}  # the last BatchNorm to start, and its output once it has ended
 
@@ -118,6 +120,10 @@ def _survey(model: Detector, images: Tensor) -> Survey:
             hooks.enter_context(norm.register_forward_hook(lambda _, __, y: latest.update(dict.fromkeys(latest, y))))
         model(images)
     return survey
+
+
+def _is_plain_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.BatchNorm2d) and module.affine and module.track_running_stats
 
 
 def _quantiles(x: Tensor) -> Tensor:

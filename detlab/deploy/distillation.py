@@ -23,7 +23,7 @@ class Distillation:
     ones that they were trained with, and without them a batch can be small.
     """
 
-    terms = ("features", "scores", "boxes")
+    terms: tuple[str, ...] = ("features", "scores", "boxes")
 
     def __init__(self, student: Detector, original: Detector) -> None:
         self.student = student

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from cv2.typing import MatLike
 
 from detlab.deploy.annotation import annotate
 from detlab.deploy.prediction import Prediction
@@ -86,12 +86,12 @@ class _Videos:
     def __init__(self, folder: Path) -> None:
         self.folder, self.writer = folder, cv2.VideoWriter()
 
-    def add(self, frame: Frame, pixels: NDArray[np.uint8]) -> None:
+    def add(self, frame: Frame, pixels: MatLike) -> None:
         if frame.index == 0:
             path = (self.folder / f"{frame.name}.mp4").absolute()
             path.parent.mkdir(parents=True, exist_ok=True)
             codec, size = cv2.VideoWriter.fourcc(*"mp4v"), pixels.shape[1::-1]
-            if not self.writer.open(os.fsencode(path), cv2.CAP_FFMPEG, codec, round(frame.rate, 2), size):
+            if not self.writer.open(os.fsencode(path), cv2.CAP_FFMPEG, codec, round(frame.rate, 2), size):  # type: ignore[call-overload]
                 raise DetlabError(f"{path}: cannot be written as MPEG-4 of {size[0]} × {size[1]}. Try --no-pictures.")
         self.writer.write(pixels)
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -18,9 +18,10 @@ from detlab.deploy.pictures import read_picture
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
 
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"})
+VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
 WHOLE_VIDEO = 0.9  # of the frames that a header promises; in some containers that is only an estimate
 DEFAULT_RATE = 30.0
+ARRAY = ".array"  # ends the name of an image that has no file
 
 Source = str | os.PathLike[str] | NDArray[Any] | torch.Tensor | Image.Image | Iterable[Any]
 
@@ -44,7 +45,7 @@ class Frame:
     file: Path | None = None
     pixels: NDArray[np.uint8] | None = None  # [H, W, 3] RGB, unless `file` is an image
     index: int | None = None  # in a video,
-    rate: float | None = None  # and its frames a second
+    rate: float = DEFAULT_RATE  # and its frames a second
 
     def picture(self, imgsz: int) -> Picture:
         if self.pixels is not None:
@@ -64,15 +65,16 @@ def find_items(source: Source) -> Iterable[Item]:
     """A list, so that a wrong path is found before any work. From an iterator, such as a camera's, an iterator."""
     taken: set[str] = set()
 
-    def named(content: Path | NDArray[np.uint8], place: Path | None) -> Item:
-        place = place or Path(f"image{len(taken)}")
-        names = place.with_suffix("").as_posix(), place.as_posix()
-        numbered = (f"{names[0]}-{number}" for number in range(2, len(taken) + 3))
-        name = next(name for name in chain(names, numbered) if name.casefold() not in taken)
+    def claim(place: Path) -> str:
+        """The first that is free of `a`, `a.png`, `a-2`, `a-3`..."""
+        stem = place.with_suffix("").as_posix()
+        names = chain([stem, place.as_posix()], (f"{stem}-{number}" for number in count(2)))
+        name = next(name for name in names if name.casefold() not in taken and not name.casefold().endswith(ARRAY))
         taken.add(name.casefold())
-        return Item(content, name)
+        return name
 
-    items = (named(*found) for found in _contents(source))
+    contents = enumerate(_contents(source))
+    items = (Item(content, claim(place) if place else f"{index}{ARRAY}") for index, (content, place) in contents)
     return items if isinstance(source, Iterator) else list(items)
 
 
@@ -145,14 +147,18 @@ def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
 
 
 def _capture(path: Path) -> cv2.VideoCapture:
-    return cv2.VideoCapture(os.fsencode(path.absolute()), cv2.CAP_FFMPEG)
+    """The path is absolute so that it is never taken for a URL, and in bytes as it need not be UTF-8."""
+    capture = cv2.VideoCapture(os.fsencode(path.absolute()), cv2.CAP_FFMPEG)  # type: ignore[call-overload]
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    return capture
 
 
 def _video_frames(path: Path, name: str) -> Iterator[Frame]:
     capture, index = _capture(path), 0
     promised, rate = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
     while (pixels := capture.read()[1]) is not None:
-        yield Frame(name, path, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), index, rate if rate > 0 else DEFAULT_RATE)
+        rgb = cast(NDArray[np.uint8], cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+        yield Frame(name, path, rgb, index, rate if rate > 0 else DEFAULT_RATE)
         index += 1
     if not index:
         raise DetlabError(f"{path}: no frame can be decoded. Copy it again, or convert it to H.264 in an MP4 file.")

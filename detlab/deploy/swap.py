@@ -1,6 +1,7 @@
 """Trained weights under other activations: change them, align the network, distil, and keep the best of the three."""
 
 import copy
+import math
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,7 +34,7 @@ from detlab.utils.files import read_bytes, write_json
 from detlab.utils.tensor_files import digest
 
 SUMMARY = "swap.json"
-ALIGNMENT_IMAGES = 32
+ALIGNMENT_IMAGES = 32  # at up to 320 pixels, and fewer of larger ones
 Stage = Literal["original", "changed", "aligned", "distilled"]
 
 
@@ -97,11 +98,11 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
             scores[stage] = score(validator.truth, found[stage])
             log.info(f"{stage.capitalize()}: AP {100 * _ap(scores[stage]):.1f}")
 
-    start = max(("aligned", "changed"), key=lambda stage: _ap(scores[stage]))
+    start: Stage = "aligned" if _ap(scores["aligned"]) >= _ap(scores["changed"]) else "changed"
     trained = _distil(replace(plan, model=models[start]), folder, started)
     if trained:
         scores["distilled"] = Scores(trained.metrics, trained.per_class, trained.dense)
-    kept = "distilled" if trained and _ap(trained) >= _ap(scores[start]) else start
+    kept: Stage = "distilled" if trained and _ap(trained) >= _ap(scores[start]) else start
 
     def finish() -> SwapResult:
         if kept != "distilled":
@@ -130,7 +131,8 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
 
 def _aligned(plan: SwapPlan) -> Detector:
     imgsz = int(plan.settings.imgsz)
-    pictures = [read_picture(file, imgsz) for file in some_files(plan.data.splits["train"], ALIGNMENT_IMAGES)]
+    count = math.ceil(ALIGNMENT_IMAGES * min(320 / imgsz, 1))
+    pictures = [read_picture(file, imgsz) for file in some_files(plan.data.splits["train"], count)]
     model, original = (copy.deepcopy(each).to(plan.device).eval() for each in (plan.model, plan.original))
     align(model, original, letterbox(pictures, (imgsz, imgsz), plan.device)[0])
     return model.cpu()

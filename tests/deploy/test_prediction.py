@@ -136,7 +136,7 @@ def test_a_dataset_is_no_place_for_the_output(trained, shapes, val_images):
         detlab.predict(trained, val_images, out=shapes.parent)
 
 
-@given(st.lists(st.sampled_from(["a.jpg", "A.JPG", "a.png", "a.jpg.png", "a-2.jpg", "image1.jpg", None]), min_size=1))
+@given(st.lists(st.sampled_from(["a.jpg", "A.JPG", "a.png", "a.jpg.png", "a-2.jpg", "1.array.jpg", None]), min_size=1))
 def test_no_two_sources_share_a_name(tmp_path_factory, image, names):
     folder = tmp_path_factory.getbasetemp()
     for name in filter(None, names):
