@@ -14,7 +14,7 @@ def make_step(tiny):
     """Gives a step on a device, and a function from a step's number to its arguments, with a schedule that moves."""
 
     def make(on="cpu", **options):
-        plan, device = make_plan(load_settings(tiny | {"amp": "off"} | options)), torch.device(on)
+        plan, device = make_plan(load_settings(tiny | {"amp": "off", "momentum": 0.9} | options)), torch.device(on)
         settings = plan.settings
         model = training_copy(plan.model, settings, device)
         train = plan.data.splits["train"]

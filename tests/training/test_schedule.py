@@ -1,13 +1,14 @@
 import pytest
 
 from detlab.cfg.loader import load_settings
+from detlab.training.scaling_rules import scaled
 from detlab.training.schedule import Phase, moment_at, phases
 
 FULL = [Phase(1, 320)]
 
 
 def settings(**options):
-    return load_settings({"data": ".", "imgsz": 320, "lr": 0.01, **options})
+    return load_settings({"data": ".", "imgsz": 320, "lr": 0.01, "momentum": 0.937, **options})
 
 
 def test_the_rate_rises_holds_and_falls():
@@ -32,3 +33,9 @@ def test_small_objects_raise_the_early_sizes():
     assert [phase.size for phase in phases(given, 32, 0)] == [160, 224, 320]
     assert [phase.size for phase in phases(given, 32, 200)] == [224, 224, 320]
     assert [phase.size for phase in phases(given, 32, 900)] == [320, 320, 320]
+
+
+def test_the_recipe_follows_the_length_and_keeps_what_is_given():
+    short, long = (scaled(settings(epochs=epochs, augment={"value": 0.3}), 160, "cpu") for epochs in (10, 8100))
+    assert (short["lr"], short["momentum"], short["augment"].scale, short["augment"].value) == (0.03, 0.8, 0.232, 0.3)
+    assert (long["lr"], long["momentum"], long["augment"].scale, long["augment"].value) == (0.00667, 0.9, 0.5, 0.3)
