@@ -13,3 +13,6 @@ progressive: []
 priors: false
 augment:
   close_mosaic: 10 epochs
+  scale: 0.5
+  saturation: 0.7
+  value: 0.4

@@ -2,6 +2,7 @@
 steps: 2000
 batch: 8
 lr: 0.002
+momentum: 0.9
 adamw_ratio: 0.3
 weight_decay: 0
 hold: 10%
