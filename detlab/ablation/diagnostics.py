@@ -91,7 +91,7 @@ class _Tally:
         with torch.enable_grad():
             inputs = arguments[0].detach().requires_grad_()
             outputs = site.forward(inputs.clone())  # the copy is for activations that work in place
-            (slopes,) = torch.autograd.grad(outputs.sum(), inputs)
+            slopes = torch.autograd.grad(outputs.sum(), inputs)[0] if outputs.requires_grad else 0 * inputs
         marks = outputs == 0, inputs < 0, slopes.abs() < FLAT_SLOPE
         self.counts += torch.tensor([inputs.numel(), *(int(mark.count_nonzero()) for mark in marks)])
         others = [0, *range(2, outputs.dim())]

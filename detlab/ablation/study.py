@@ -19,6 +19,7 @@ from detlab.models.curves import list_activations
 from detlab.utils.errors import DetlabError, suggest
 
 MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
+DISTINCT_FORMS = {"swish_beta": "swish_beta(learnable=true)"}  # of activations whose defaults make them another
 
 
 def _distinct(seeds: int | tuple[int, ...]) -> int | tuple[int, ...]:
@@ -113,7 +114,8 @@ class Study(Schema):
     def _axes(self) -> list[tuple[str, list[Any]]]:
         acts = list(self.acts)
         if self.acts in ("all", ("all",)):
-            acts = [each.name for each in list_activations().activations if None not in each.arguments.values()]
+            usable = (each.name for each in list_activations().activations if None not in each.arguments.values())
+            acts = [DISTINCT_FORMS.get(name, name) for name in usable]
         return [("act", acts)] * bool(acts) + list(self.axes.items())
 
 

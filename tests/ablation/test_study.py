@@ -83,7 +83,7 @@ def test_shipped_studies_have_distinct_arms_with_a_silu_baseline(name, tiny):
     refuse_incomparable(plans)
     assert next(iter(plans)) == "silu"
     assert len({plan.identity["initial weights"] for plan in plans.values()}) == 1
-    assert name != "registry" or {"relu", "acon_c"} <= set(plans) <= set(ACTIVATIONS)
+    assert name != "registry" or [arm.partition("(")[0] for arm in plans] == list(ACTIVATIONS)
 
 
 @pytest.mark.parametrize(("epochs", "val_every"), [(2, 1), (15, 3), (50, 4), (300, 15)])

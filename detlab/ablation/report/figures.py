@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from detlab.ablation.summary import StudyResult
 from detlab.models.curves import curve
 from detlab.models.sites import Activation
 from detlab.utils.drawing import figure, shorten
+from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ def draw_figures(result: StudyResult, activations: Sequence[Activation], folder:
     arms, parts = len(result.arms), _shown_parts(result)
     legend = LEGEND_ROW * np.ceil(arms / LEGEND_COLUMNS)
     drawings: dict[str, tuple[object, float, Callable[[Figure], None]]] = {
-        "differences": (result.arms[0].AP is not None, 0.8 + 0.36 * arms, partial(_differences, result)),
+        "differences": (result.arms[0].AP is not None, 1.0 + 0.3 * arms, partial(_differences, result)),
         "learning": (parts, 2.7 + legend, partial(_learning, result)),
         "breakdown": (parts, 0.7 + legend + len(parts) * min(0.16 + 0.04 * arms, 0.5), partial(_breakdown, result)),
         "latency": (any(arm.AP is not None for arm in result.arms), 2.8 + legend, partial(_latency, result)),
@@ -97,6 +99,7 @@ def _differences(result: StudyResult, drawing: "Figure") -> None:
     scores.set_yticks(range(len(result.arms)), [shorten(arm.name) for arm in result.arms])
     scores.set(ylim=(len(result.arms) - 0.4, -0.6), xlabel="AP of each seed, and the mean")
     differences.set(xlabel=f"Difference from {shorten(result.baseline, 20)} (AP points)")
+    differences.set_xlim(*np.clip(differences.get_xlim(), -100, 100))
     for axes in (scores, differences):
         axes.grid(axis="x")
         axes.spines.left.set_visible(False)
@@ -189,7 +192,8 @@ def _diagnostics(result: StudyResult, drawing: "Figure") -> None:
 
 def _shade_neck(axes: "Axes", layers: Sequence[LayerDiagnostics]) -> None:
     if neck := [layer.layer for layer in layers if layer.region == "neck"]:
-        axes.axvspan(neck[0] - 0.5, neck[-1] + 0.5, color="0.955", linewidth=0, zorder=0)
+        start = max((layer.layer for layer in layers if layer.layer < neck[0]), default=neck[0] - 1)
+        axes.axvspan(start + 0.5, neck[-1] + 0.5, color="0.955", linewidth=0, zorder=0)
 
 
 def _activations(activations: Sequence[Activation], drawing: "Figure") -> None:
@@ -197,8 +201,9 @@ def _activations(activations: Sequence[Activation], drawing: "Figure") -> None:
     x = torch.linspace(-5, 5, 401)
     panels = drawing.subplots(1, 2)
     for index, activation in enumerate(activations):
-        for axes, values in zip(panels, curve(activation, x), strict=True):
-            axes.plot(x, values, **_style(index) | {"marker": ""})
+        with suppress(RuntimeError, ValueError, DetlabError):  # one that needs several channels or pixels has no curve
+            for axes, values in zip(panels, curve(activation, x), strict=True):
+                axes.plot(x, values, **_style(index) | {"marker": ""})
     for axes, label in zip(panels, ("f(x)", "Derivative"), strict=True):
         axes.set(xlabel="x", ylabel=label, xlim=(-5, 5))
         axes.grid()

@@ -61,4 +61,5 @@ def _repeating(study: Study, result: StudyResult, plans: Mapping[str, Plan]) -> 
         settings["steps"] = decided.steps
     if "batch" in settings:
         settings["batch"] = decided.batch
-    return study.model_copy(update={"settings": settings}).model_dump(mode="json", exclude_defaults=True)
+    seeds = [run.seed for run in result.arms[0].runs]
+    return study.model_dump(mode="json", exclude_defaults=True) | {"settings": settings, "seeds": seeds}

@@ -1,4 +1,4 @@
 # Every registered activation that needs no argument, plug-ins included. SiLU is the baseline.
 title: Every registered activation
 acts: all
-seeds: 3
+seeds: 5
