@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detlab.cfg.loader import gather_options, load_settings, merge, read_options
+from detlab.cfg.settings import Settings
 from detlab.models.plugins import load_plugins
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
@@ -42,7 +43,18 @@ def train(
         elif "data" not in given:
             raise DetlabError(f"{out} holds no run to resume: it has no {CONFIG}.")
     settings = load_settings(given)
+    if "," in settings.device and not ranks.launched():
+        return _on_several_devices(settings, out, resume, started)
     with ranks.joined(choose_device(settings.device)):
         plan = make_plan(settings)
         folder = Path(out) if out else ranks.on_first(lambda: new_folder("train"))
         return fit(plan, folder, resume=resume, started=started)
+
+
+def _on_several_devices(settings: Settings, out: str | Path | None, resume: bool, started: float) -> TrainResult:
+    from detlab.training.launch import launch
+
+    devices = [choose_device(name) for name in settings.device.split(",")]
+    if settings.batch != "auto" and settings.batch % len(devices):
+        raise DetlabError(f"--batch {settings.batch} is shared by {len(devices)} devices. Give a multiple of that.")
+    return launch(settings, Path(out) if out else new_folder("train"), resume=resume, started=started)

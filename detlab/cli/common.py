@@ -26,17 +26,17 @@ class Common:
     plugin: tuple[Path, ...] = ()
     """A Python file that registers activations or blocks. May be repeated."""
 
-    def run(self, work: Callable[[], Result], show: Callable[[Result], None]) -> Result:
-        """Do a command's work, and print its result."""
+    def run(self, work: Callable[[], Result], show: Callable[[Result], None] | None) -> Result:
+        """Do a command's work, and print its result unless `show` is None."""
         with redirect_stdout(sys.stderr):
             if self.plugin:
                 from detlab.models.plugins import load_plugins
 
                 load_plugins(self.plugin)
             result = work()
-        if self.json:
+        if show and self.json:
             print(to_json(result).decode())
-        else:
+        elif show:
             show(result)
         return result
 

@@ -1,5 +1,6 @@
 """The `detlab` command. Each subcommand is imported when it is used, so that `--help` is quick."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -38,7 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for place, (name, summary) in enumerate(COMMANDS.items()):
         app.command(f"detlab.cli.{name}:{name}", name=name, help=summary, sort_key=place)
     try:
-        return app(arguments, exit_on_error=False, print_error=False) or 0
+        status = app(arguments, exit_on_error=False, print_error=False) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`. Python flushes again at exit, so that must lead nowhere.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (DetlabError, CycloptsError) as error:
         stopped = isinstance(error, StoppedError)
         print(error if stopped else f"Error: {error}", file=sys.stderr)

@@ -47,7 +47,7 @@ class ExtraTransforms:
         return Sample(fitted, np.reshape(result["bboxes"], (-1, 4)) * scale, np.asarray(result["labels"], np.int64))
 
     def _build(self, item: Any) -> Any:
-        if not isinstance(item, Mapping) or len(item) != 1 or not isinstance([*item.values()][0] or {}, Mapping):
+        if not isinstance(item, Mapping) or len(item) != 1 or not isinstance(next(iter(item.values())) or {}, Mapping):
             raise DetlabError(f"{KEY}: write each transform as {{Name: {{argument: value}}}}, not {item!r}.")
         ((name, given),) = item.items()
         kinds = self._library.BasicTransform, self._library.BaseCompose

@@ -1,9 +1,11 @@
 """Stopping between two steps when a signal asks for it."""
 
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 
@@ -26,3 +28,7 @@ def noted_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def how_to_continue(folder: Path) -> str:
+    return f"To continue from the last save: detlab train --resume --out {shlex.quote(str(folder))}"

@@ -1,7 +1,7 @@
 """How far a run has come: by its steps, or by the clock."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ class Length:
     def start(self, position: Position) -> None:
         self.started -= position.seconds
         position.seconds = time.time() - self.started
+        self._first = replace(position)
+
+    def seconds_left(self, position: Position) -> float:
+        return (position.seconds - self._first.seconds) / (position.work - self._first.work) * (1 - position.work)
 
     def advance(self, position: Position, reserve: float) -> None:
         """Count a step. A run by the clock leaves `reserve` seconds for its end."""

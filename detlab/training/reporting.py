@@ -8,12 +8,26 @@ from typing import Any
 import numpy as np
 
 from detlab.data.loader import Batch
+from detlab.training.plan import Plan
+from detlab.utils import ranks
 from detlab.utils.console import log
+from detlab.utils.devices import describe
 from detlab.utils.drawing import Tile, colour, figure, save_sheet
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_bytes
 
 Row = dict[str, Any]
+
+
+def log_plan(plan: Plan, folder: Path) -> None:
+    settings, spec = plan.settings, plan.model.spec
+    activations = ", ".join(dict.fromkeys(plan.model.site_activations().values()))
+    devices = f"{ranks.count()} × " * (ranks.count() > 1) + describe(plan.device)
+    log.info(
+        f"Training {spec.source} ({activations}) on {len(plan.data.splits['train']):,} images of {spec.classes} "
+        f"classes: batch {settings.batch}, {settings.optimizer} at {settings.lr:g}, {devices}, "
+        f"{'fp32' if settings.amp == 'off' else settings.amp}. Writing to {folder}"
+    )
 
 
 def log_epoch(row: Row, epochs: int | None, seconds_left: float) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import shlex
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -11,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from detlab.data.loader import Batch, Loader
 from detlab.evaluation.inference import TorchNetwork
@@ -22,8 +20,9 @@ from detlab.evaluation.validator import Validator
 from detlab.models.detector import Detector
 from detlab.models.weights import save_weights
 from detlab.training import reporting, run_folder
+from detlab.training.batch_norm import training_copy
 from detlab.training.capture import CapturedStep
-from detlab.training.interrupts import noted_signals
+from detlab.training.interrupts import how_to_continue, noted_signals
 from detlab.training.length import Length, Position
 from detlab.training.losses.objective import DetectionObjective, Objective
 from detlab.training.memory import explained_out_of_memory
@@ -33,7 +32,7 @@ from detlab.training.schedule import Moment, moment_at
 from detlab.training.step import Step
 from detlab.utils import ranks
 from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import describe, upload, working_on
+from detlab.utils.devices import upload, working_on
 from detlab.utils.errors import DivergedError, StoppedError
 from detlab.utils.files import write_json
 from detlab.utils.seeding import torch_seeded
@@ -76,7 +75,7 @@ class Trainer:
         self.validator = Validator(val, imgsz, workers=workers, keep=True)
         self.length = Length(settings, plan.batches, plan.phases, started)
 
-        self.model = training_copy(plan)
+        self.model = training_copy(plan.model, settings, plan.device)
         loss = objective(self.model) if objective else DetectionObjective(self.model, settings.loss)
         self.step = Step(self.model, loss, settings)
         self.run_step: Callable[[Tensor, Tensor, Tensor, bool], None] = self.step
@@ -101,7 +100,7 @@ class Trainer:
         self._saved_at = time.time()
 
     def run(self) -> TrainResult:
-        self._introduce()
+        reporting.log_plan(self.plan, self.folder)
         position = self.position
         with closing(self.loader), noted_signals() as signals, progress_bar("Training") as show:
             self.length.start(position)
@@ -119,8 +118,8 @@ class Trainer:
                 if position.work == 1 or stop or ranks.gather(due)[0]:
                     self._save()
                     if stop and position.work < 1:
-                        command = f"detlab train --resume --out {shlex.quote(str(self.folder))}"
-                        raise StoppedError(f"Stopped and saved after step {position.step:,}. Continue: {command}", stop)
+                        message = f"Stopped and saved after step {position.step:,}. {how_to_continue(self.folder)}"
+                        raise StoppedError(message, stop)
             if not self.validation:
                 self._validate()
             return ranks.on_first(self._finish)
@@ -169,8 +168,7 @@ class Trainer:
         row |= {"training_seconds": position.training_seconds, "waiting_seconds": position.waiting_seconds}
         position.history.append(row)
 
-        left = (position.seconds - self._first_seconds) / (position.work - self._first_work) * (1 - position.work)
-        reporting.log_epoch(row, math.ceil(self.length.steps / self.plan.batches), left)
+        reporting.log_epoch(row, math.ceil(self.length.steps / self.plan.batches), self.length.seconds_left(position))
         ranks.on_first(lambda: reporting.write_history(self.folder / "metrics.csv", position.history))
         if self.board:
             self.board.add(row)
@@ -233,32 +231,9 @@ class Trainer:
     def _refuse_divergence(self, diverged: bool) -> None:
         if diverged:
             raise DivergedError(
-                f"Training diverged by step {self.position.step + 1:,}: {int(self.step.skipped)} updates had non-finite "
-                "gradients and were skipped. Lower --lr, or try --amp off or another activation."
+                f"Training diverged by step {self.position.step + 1:,}: {int(self.step.skipped)} updates had "
+                "non-finite gradients and were skipped. Lower --lr, or try --amp off or another activation."
             )
-
-    def _introduce(self) -> None:
-        plan, settings = self.plan, self.settings
-        self._first_seconds, self._first_work = (
-            time.time() - self.length.started + self.position.seconds,
-            self.position.work,
-        )
-        names = ", ".join(dict.fromkeys(plan.model.site_activations().values()))
-        log.info(
-            f"Training {plan.model.spec.source} ({names}) on {len(self.loader.dataset):,} images of "
-            f"{plan.model.spec.classes} classes, batch {settings.batch}, {settings.optimizer} at {settings.lr:g}, "
-            f"on {describe(plan.device)} ({'fp32' if settings.amp == 'off' else settings.amp}). Writing to {self.folder}"
-        )
-
-
-def training_copy(plan: Plan) -> Detector:
-    """The planned model on its device, in training mode but for the BatchNorms that are frozen."""
-    model = copy.deepcopy(plan.model).to(plan.device).train()
-    for module in model.modules():
-        if isinstance(module, _BatchNorm):
-            module.momentum = plan.settings.bn_momentum
-            module.train(not module.affine or module.weight.requires_grad)
-    return model
 
 
 def _checksum(batch: Batch) -> Tensor:

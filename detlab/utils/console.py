@@ -1,6 +1,7 @@
 """Messages and progress bars, on standard error. Raise the level of the `detlab` logger to silence both."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,9 +16,14 @@ class _AboveTheBar(logging.Handler):
         console.print(record.getMessage(), style="yellow" if record.levelno > logging.INFO else None, soft_wrap=True)
 
 
+def is_first_rank() -> bool:
+    """Under torchrun, one process speaks for all."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
 log = logging.getLogger("detlab")
 log.addHandler(_AboveTheBar())
-log.setLevel(logging.INFO)
+log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
 log.propagate = False
 
 

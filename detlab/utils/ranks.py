@@ -24,11 +24,16 @@ def joined(device: torch.device) -> Iterator[None]:
     if not launched() or dist.is_initialized():
         yield
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
-    finally:
-        dist.destroy_process_group()
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        raise DetlabError(f"Rank {index()} lost another rank, so the run ended. --resume continues it.") from error
+    dist.destroy_process_group()  # only here: after a failure it could wait for ranks that are gone
 
 
 def count() -> int:
