@@ -20,7 +20,7 @@ from detlab.cfg.units import Duration, Span
 
 Auto = Literal["auto"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Momentum = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(ge=32, le=8192)]
 BatchSize = Annotated[int, Field(ge=1, le=4096)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | Path) else value)]
@@ -40,8 +40,8 @@ class Augment(Schema):
     """The chance that a sample is blended with a second one."""
     close_mosaic: Span = "20%"
     """The end of the run that has neither mosaic nor MixUp."""
-    scale: float = Field(0.5, ge=0, lt=1)
-    """Zoom by 1 ± this."""
+    scale: BelowOne | Auto = "auto"
+    """Zoom by 1 ± this. `auto` is up to 0.5, and less in a short run."""
     translate: Fraction = 0.1
     """Shift by ± this share of the side."""
     degrees: float = Field(0.0, ge=0, le=180)
@@ -54,12 +54,18 @@ class Augment(Schema):
     """The chance of swapping top and bottom."""
     hue: Fraction = 0.015
     """Turn the hue by ± this share of the circle."""
-    saturation: Fraction = 0.7
-    """Multiply the saturation by 1 ± this."""
-    value: Fraction = 0.4
-    """Multiply the brightness by 1 ± this."""
+    saturation: Fraction | Auto = "auto"
+    """Multiply the saturation by 1 ± this. `auto` is up to 0.7."""
+    value: Fraction | Auto = "auto"
+    """Multiply the brightness by 1 ± this. `auto` is up to 0.4."""
     albumentations: tuple[dict[str, Any], ...] = ()
     """Transforms for each source image, as in `[{Blur: {p: 0.1}}]`."""
+
+    def at_strength(self, strength: float = 1) -> Self:
+        """With each `auto` replaced by this share of its full amount."""
+        full = {"scale": 0.5, "saturation": 0.7, "value": 0.4}
+        chosen = {name: round(amount * strength, 3) for name, amount in full.items() if getattr(self, name) == "auto"}
+        return self.model_copy(update=chosen)
 
 
 class Settings(Schema):
@@ -98,11 +104,11 @@ class Settings(Schema):
     optimizer: Annotated[str, AfterValidator(str.lower)] = "muon"
     """`muon`, `adamw`, `sgd` or `musgd`."""
     lr: PositiveFloat | Auto = "auto"
-    """The peak learning rate. `auto` depends on the optimiser."""
+    """The peak learning rate. `auto` depends on the optimiser and the length of the run."""
     adamw_ratio: PositiveFloat = 0.2
     """`muon` trains what is not a hidden weight with AdamW, at this share of the rate."""
-    momentum: Momentum = 0.9
-    """Nesterov momentum, and AdamW's first beta."""
+    momentum: BelowOne | Auto = "auto"
+    """Nesterov momentum, and AdamW's first beta. `auto` is 0.9, and down to 0.8 in a short run."""
     weight_decay: NonNegativeFloat | Auto = "auto"
     """Of convolutions and linear layers only. `auto` depends on the optimiser."""
     clip: PositiveFloat = 10.0
@@ -111,7 +117,7 @@ class Settings(Schema):
     """Add up gradients until an update has about this many images."""
     warmup: Span = "5%"
     """The start of the run, over which the rate rises from zero."""
-    warmup_momentum: Momentum | None = None
+    warmup_momentum: BelowOne | None = None
     """Where the momentum starts."""
     warmup_bias_lr: NonNegativeFloat = 0.0
     """Where the rate of biases starts."""
@@ -121,10 +127,12 @@ class Settings(Schema):
     """How the rate falls."""
     final_lr: Fraction = 0.0
     """Where it ends, as a share of `lr`."""
-    ema: Momentum = 0.0
+    ema: BelowOne = 0.0
     """The decay of the moving average of the weights. With 0 there is none."""
     bn_momentum: float = Field(0.1, gt=0, le=1)
     """The share of each batch in BatchNorm's running statistics."""
+    sync_bn: bool = False
+    """With several ranks, normalise by the whole batch, and not by each rank's part of it."""
     progressive: tuple[tuple[Fraction, Fraction], ...] = ((0.4, 0.5), (0.75, 0.7))
     """Pairs of (until this share of the run, train at this share of `imgsz`). Small objects raise the sizes."""
     priors: bool = True
@@ -133,7 +141,7 @@ class Settings(Schema):
     loss: Loss = Loss()
 
     device: Text = "auto"
-    """`cpu`, `cuda`, or a GPU's number. `auto` takes a GPU where there is one."""
+    """`cpu`, `cuda`, a GPU's number, or several, as in `0,1`. `auto` takes a GPU where there is one."""
     amp: Precision = "auto"
     """`bf16`, `fp16` or `off`. `auto` is bf16 where the hardware has it, else fp16 on a GPU and off on a CPU."""
     capture: bool = True

@@ -19,6 +19,7 @@ from detlab.data.pool import Pool, Sample, pool_bytes, read_sample
 from detlab.data.render import draw_colours, recolour, render
 from detlab.data.scenes import draw_scenes, scene_targets
 from detlab.utils.devices import cache_budget, upload
+from detlab.utils.errors import DetlabError
 from detlab.utils.seeding import derive_seed, generator
 
 BLOCK_IMAGES = 1024  # at up to 640 pixels; blocks of larger images take the same memory
@@ -46,7 +47,7 @@ class Loader:
         device: torch.device,
         workers: int,
     ) -> None:
-        self.dataset, self.augment, self.batch_size, self.seed = dataset, augment, batch, seed
+        self.dataset, self.augment, self.batch_size, self.seed = dataset, augment.at_strength(), batch, seed
         self.device, self.workers = device, workers
         self.batches = math.ceil(len(dataset) / batch)  # in an epoch; the last is filled up from the first
         self.waited = 0.0  # seconds spent waiting for images to be decoded
@@ -102,9 +103,11 @@ class Loader:
         keys = [(size, 0)] if self._resident else [(size, block), (size, block + 1)]
         self._pools = {key: self._pools.get(key) or self._ahead.submit(self._fill, *key) for key in keys}
         start = time.perf_counter()
-        pool = self._pools[keys[0]].result()
+        error = self._pools[keys[0]].exception()
         self.waited += time.perf_counter() - start
-        return pool
+        if error and not isinstance(error, DetlabError | MemoryError | torch.OutOfMemoryError):
+            raise DetlabError(f"A thread that loads images failed: {error!r}. --resume continues the run.") from error
+        return self._pools[keys[0]].result()
 
     def _fill(self, size: int, block: int) -> Pool:
         images = np.arange(len(self.dataset)) if self._resident else np.unique(self._block_images(block))

@@ -38,7 +38,7 @@ def _paste(scenes: Scenes, pool: Pool) -> Tensor:
 
 def draw_colours(random: np.random.Generator, count: int, augment: Augment) -> NDArray[np.float32]:
     """[B, 3] a turn of the hue in radians, and gains of the saturation and the value."""
-    reach = (2 * np.pi * augment.hue, augment.saturation, augment.value)
+    reach = (2 * np.pi * augment.hue, float(augment.saturation), float(augment.value))
     return (random.uniform(-1, 1, (count, 3)) * reach + (0, 1, 1)).astype(np.float32)
 
 

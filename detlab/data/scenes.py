@@ -80,7 +80,7 @@ def _tile_places(tiles_a_side: int) -> Integers:
 def _draw_maps(random: np.random.Generator, focus: Floats, size: int, augment: Augment) -> Floats:
     """[B, 3, 3] maps that zoom, turn, shear and flip about `focus` [B, 2], and put it near the output's centre."""
     count = len(focus)
-    zoom = 1 + augment.scale * random.uniform(-1, 1, (count, 1, 1))
+    zoom = 1 + float(augment.scale) * random.uniform(-1, 1, (count, 1, 1))
     angle = np.radians(augment.degrees) * random.uniform(-1, 1, (count, 1, 1))
     turn = np.cos(angle) * np.eye(2) + np.sin(angle) * np.array([[0, -1], [1, 0]])
     shear = np.eye(2) + np.tan(np.radians(augment.shear) * random.uniform(-1, 1, (count, 2, 2))) * (1 - np.eye(2))

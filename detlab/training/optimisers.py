@@ -41,7 +41,7 @@ def adamw(group: Group, memory: Memory, pace: Pace, settings: Settings) -> None:
     updates = pace.updates.clamp(min=1)
     spread = (square / (1 - SECOND_BETA**updates)).sqrt_().add_(1e-8)
     group.weights.mul_(1 - pace.rate * _decay(group, settings))
-    group.weights.addcdiv_(mean * (-pace.rate / (1 - settings.momentum**updates)), spread)
+    group.weights.addcdiv_(mean * (-pace.rate / (1 - float(settings.momentum) ** updates)), spread)
 
 
 def muon(group: Group, memory: Memory, pace: Pace, settings: Settings) -> None:

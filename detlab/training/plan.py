@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from detlab.cfg.settings import Settings
 from detlab.cfg.shipped import shipped
-from detlab.cfg.units import seconds
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.readers import Data, read_data
@@ -23,7 +22,8 @@ from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, transfer
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
 from detlab.training.optimisers import OPTIMISERS
-from detlab.training.schedule import Phase, accumulation, phases
+from detlab.training.scaling_rules import scaled
+from detlab.training.schedule import Phase, phases
 from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device, choose_precision
@@ -34,8 +34,6 @@ from detlab.utils.tensor_files import digest
 DEFAULT_MODEL, DEFAULT_IMGSZ, DEFAULT_EPOCHS = "yolov8n", 640, 100
 LEAST_OBJECT_SIDE = 10  # pixels that the smallest quarter of the objects keep in a run's early, smaller images
 LEAST_SIZE = 128
-FULL_RATE_STEPS = 1000  # beyond these, an adaptive optimiser's rate falls with the fourth root of the steps
-FINE_TUNING_RATE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,14 +150,9 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
     refuse_too_large(image_bytes * batch // ranks.count(), device)
 
     epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
-    steps = settings.steps or (epochs or 0) * math.ceil(images / batch)
-    steps = steps or round(seconds(str(settings.time)) * (20 if device.type == "cuda" else 1))  # roughly
-    optimiser = OPTIMISERS[settings.optimizer]
-    if optimiser.adaptive:
-        gentleness = min(FULL_RATE_STEPS / max(steps, 1), 1) ** 0.25 * (FINE_TUNING_RATE if settings.weights else 1)
-        choose(lr=float(f"{optimiser.rate * gentleness:.3g}"), weight_decay=optimiser.decay)
-    else:
-        choose(lr=optimiser.rate, weight_decay=optimiser.decay * batch * accumulation(settings) / 64)
+    settings = settings.model_copy(update={"epochs": epochs})
+    by_length = scaled(settings, images, device.type)
+    choose(**by_length)
     choose(val_every=math.ceil(10 * len(data.splits["val"]) / images))
 
     paths = {"data": settings.data.resolve(), "weights": settings.weights and settings.weights.resolve()}
@@ -167,7 +160,7 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
     names = {"model": model_name and _findable(model_name), "recipe": settings.recipe}
     if settings.recipe not in shipped("recipes"):
         names["recipe"] = _findable(settings.recipe)
-    return settings.model_copy(update={**paths, **names, "epochs": epochs})
+    return settings.model_copy(update={**paths, **names, "augment": by_length["augment"]})
 
 
 def _findable(name: str) -> str:

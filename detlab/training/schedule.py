@@ -52,8 +52,9 @@ def moment_at(progress: float, epochs: float, settings: Settings, sizes: list[Ph
     fallen = (progress - hold) / (1 - hold) if progress > hold else 0
     fallen = (1 - math.cos(math.pi * fallen)) / 2 if settings.decay == "cosine" else fallen
     rate = float(settings.lr) * _between(1, settings.final_lr, fallen)
-    first_momentum = settings.momentum if settings.warmup_momentum is None else settings.warmup_momentum
-    momentum = _between(first_momentum, settings.momentum, warm)
+    momentum = float(settings.momentum)
+    if settings.warmup_momentum is not None:
+        momentum = _between(settings.warmup_momentum, momentum, warm)
     return Moment(
         Numbers(rate * warm, _between(settings.warmup_bias_lr, rate, warm), momentum, progress),
         size=next(size for until, size in sizes if progress <= until),
