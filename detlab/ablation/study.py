@@ -170,6 +170,6 @@ def _applied(options: Options, changes: Options, arm: str) -> Options:
 
 def _absolute(options: Options) -> Options:
     """A model or a recipe is a path only where there is such a file."""
-    paths = {key: Path(str(options[key])) for key in PATHS if options.get(key)}
+    paths = {key: Path(str(options[key])).expanduser() for key in PATHS if options.get(key)}
     meant = {key: path for key, path in paths.items() if key in ("data", "weights") or path.is_file()}
     return options | {key: str(path.resolve()) for key, path in meant.items()}

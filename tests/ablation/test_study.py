@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,6 +47,10 @@ def test_paths_are_found_beside_the_file_and_options_win(tmp_path):
     assert study.arm_options()["model=b.yaml"] == options
     assert study.seed_list(7) == (7, 8, 9, 10)
     assert Study.parse(study.model_dump(mode="json")) == study
+
+
+def test_a_path_may_start_at_home(tmp_path):
+    assert arms_of("settings: {data: ~/set}\nacts: [silu, relu]", tmp_path)["relu"]["data"] == str(Path.home() / "set")
 
 
 @pytest.mark.parametrize(
