@@ -33,7 +33,7 @@ class Step:
         self._counts = [buffer for name, buffer in model.named_buffers() if name.endswith("num_batches_tracked")]
 
         self.loss_scale = flat.values.new_full((), FIRST_LOSS_SCALE if settings.amp == "fp16" else 1)
-        self.updates, self.skipped, self.skipped_in_a_row = (flat.values.new_zeros(()) for _ in range(3))
+        self.batches, self.updates, self.skipped, self.skipped_in_a_row = (flat.values.new_zeros(()) for _ in range(4))
         self.loss_sums = flat.values.new_zeros(len(objective.terms) + 1)  # of each term, and how many were summed
 
     def __call__(self, images: Tensor, targets: Tensor, numbers: Tensor, update: bool = True) -> None:
@@ -51,11 +51,19 @@ class Step:
         with torch.no_grad():
             torch._foreach_add_(flat.parameter_gradients, gradients)
             ranks.mean(flat.gradients)
-            ranks.mean(flat.statistics)
-            flat.statistics.copy_(flat.statistics.where(flat.statistics.isfinite().all(), statistics))
+            self._keep_statistics(before=statistics)
             self.loss_sums += torch.cat([terms, terms.new_ones(1)]).where(loss.isfinite(), 0)
             if update:
                 self._update(rate, bias_rate, momentum)
+
+    def _keep_statistics(self, before: Tensor) -> None:
+        """A new model's running statistics start as a plain mean: their initial values would linger for dozens of
+        steps, and would cost most to the activations with the smallest outputs."""
+        statistics = ranks.mean(self.flat.statistics)
+        finite = statistics.isfinite().all()
+        self.batches += finite
+        gain = (1 / (self.batches * self.settings.bn_momentum)).clamp(min=1) if self.settings.weights is None else 1
+        statistics.copy_(before.lerp(statistics, gain).where(finite, before))
 
     def _update(self, rate: Tensor, bias_rate: Tensor, momentum: Tensor) -> None:
         flat, settings = self.flat, self.settings
@@ -87,7 +95,7 @@ class Step:
         buffers |= {"average": self.average} if self.settings.ema else {}
         state = {f"{kind}/{n}": view for kind, flat in buffers.items() for n, view in self.flat.views(flat).items()}
         state |= {f"batches_tracked/{index}": count for index, count in enumerate(self._counts)}
-        scalars = "loss_scale", "updates", "skipped", "skipped_in_a_row", "loss_sums"
+        scalars = "loss_scale", "batches", "updates", "skipped", "skipped_in_a_row", "loss_sums"
         return state | {name: getattr(self, name) for name in scalars}
 
     def load(self, saved: dict[str, Tensor]) -> None:

@@ -129,3 +129,12 @@ def test_the_average_follows_the_published_ramp(make_step):
     step(*arguments(0))
     decay = 0.9999 * (1 - math.exp(-1))
     torch.testing.assert_close(step.average, decay * before + (1 - decay) * step.flat.values)
+
+
+def test_a_new_models_running_statistics_owe_nothing_to_their_initial_values(make_step):
+    step, arguments = make_step()
+    first, variances = step.objective.model.model[0], []
+    for index in range(3):
+        variances.append(first.conv(arguments(index)[0]).var(dim=(0, 2, 3)).detach())
+        step(*arguments(index))
+    torch.testing.assert_close(first.bn.running_var, torch.stack(variances).mean(dim=0), atol=1e-5, rtol=1e-3)
