@@ -122,7 +122,10 @@ class Trainer:
                         raise StoppedError(message, stop)
             if not self.validation:
                 self._validate()
-            return ranks.on_first(self._finish)
+            result = ranks.on_first(self._finish)
+        if signals:  # too late to stop this run, but whatever was to follow it must not start
+            raise StoppedError(f"Stopped, but the run in {self.folder} had finished.", signals[0])
+        return result
 
     def _train_batch(self) -> Moment:
         position, settings, device = self.position, self.settings, self.plan.device

@@ -140,3 +140,10 @@ def test_two_cannot_write_one_run(tiny, tmp_path):
     with locked(tmp_path), pytest.raises(DetlabError, match="in use by another process"):
         detlab.train(**tiny, resume=True, out=tmp_path)
     assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_signal_in_the_last_step_is_not_swallowed(tiny, tmp_path, monkeypatch, expected):
+    at_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(DetlabError, match="had finished"):
+        detlab.train(**tiny, out=tmp_path)
+    assert (tmp_path / "last.safetensors").read_bytes() == expected and (tmp_path / "metrics.json").is_file()
