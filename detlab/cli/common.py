@@ -1,5 +1,6 @@
 """What every command shares: plug-ins, and a result as tables or as JSON."""
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -35,7 +36,7 @@ class Common:
                 load_plugins(self.plugin)
             result = work()
         if show and self.json:
-            print(to_json(result).decode())
+            print(json.dumps(json.loads(to_json(result)), indent=2))  # in ASCII, which any encoding carries
         elif show:
             show(result)
         return result

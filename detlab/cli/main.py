@@ -1,5 +1,6 @@
 """The `detlab` command. Each subcommand is imported when it is used, so that `--help` is quick."""
 
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake of the user's, 128 + N after signal N."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a user's names
     app = App(
         "detlab",
         "Train YOLO-style detectors, swap their activations, and measure what that changes.",
