@@ -1,16 +1,18 @@
 """A report on a dataset: what it holds, what is wrong with it, and whether training would start."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from posixpath import dirname
 
 import numpy as np
 
 from detlab.data.dataset import Dataset
 from detlab.data.images import read_image
 from detlab.data.problems import Problem
-from detlab.data.readers.formats.coco import as_coco
+from detlab.data.readers.formats.coco import as_coco, is_conversion
 from detlab.data.readers.layout import Layout, find_layout
 from detlab.data.readers.survey import Survey
 from detlab.data.readers.tree import SPLITS
@@ -117,12 +119,17 @@ def _save_coco(survey: Survey, folder: Path) -> list[Path]:
     for path in paths.values():
         if path.resolve() in sources:
             raise DetlabError(f"{path}: is one of the dataset's own files. Give --save-coco another folder.")
+        if os.path.exists(path) and not is_conversion(str(path)):  # noqa: PTH110
+            raise DetlabError(f"{path}: exists, and was not written by detlab. Give --save-coco another folder.")
     for split, path in paths.items():
         write_json(path, as_coco(survey.splits[split]), indent=-1)
     return list(paths.values())
 
 
 def _save_sheets(splits: Mapping[str, Dataset], folder: Path) -> list[Path]:
+    homes = {dataset.root / parent for dataset in splits.values() for parent in set(map(dirname, dataset.files))}
+    if folder.resolve() in {home.resolve() for home in homes}:
+        raise DetlabError(f"{folder}: holds the dataset's images, which the sheets would join. Give another --out.")
     paths = []
     for split, dataset in splits.items():
         tiles = []

@@ -79,5 +79,5 @@ def refusal(problems: Sequence[Problem], *, most: int | None = MOST_IN_A_MESSAGE
     if len(shown) < len(problems):
         message += f"\n  and {len(problems) - len(shown):,} more, which `detlab check` lists."
     if all(problem.kind in SKIPPABLE for problem in problems):
-        message += "\nMend the files, or train with --skip-bad to leave their images out."
+        message += "\nMend the files, or train and score with --skip-bad to leave their images out."
     return DetlabError(message)

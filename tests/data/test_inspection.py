@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from pycocotools.coco import COCO
 from detlab.cli.main import main
 from detlab.data.inspection import inspect_data
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import write_json
 from tests.data.written import SPLITS, TRAIN, VAL, snapshot, understood, write, write_coco, write_images, yolo_dataset
 
 
@@ -96,3 +98,39 @@ def test_a_file_name_that_is_not_text_is_reported(root, capsys):
     shutil.copy(root / "images/val/d.jpg", root / "images/val" / os.fsdecode(b"caf\xe9.jpg"))
     assert main(["check", "--data", str(root), "--json"]) == 2
     assert "caf?.jpg: the file's name is not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_folder_name_that_is_not_text_is_noted(root, capsys):
+    (root / "data.yaml").unlink()
+    write_images(root / os.fsdecode(b"caf\xe9"), VAL)
+    assert main(["check", "--data", str(root), "--json"]) == 0
+    assert "caf?: its images have no labels" in json.loads(capsys.readouterr().out)["notes"][0]
+
+
+def test_saving_replaces_only_an_earlier_conversion(root):
+    own = write_coco(root / "annotations/val.json", VAL)
+    before = snapshot(root)
+    with pytest.raises(DetlabError, match="not written by detlab"):
+        inspect_data(root, save_coco=own.parent)
+    assert snapshot(root) == before
+    assert inspect_data(root, save_coco=root / "new").written == inspect_data(root, save_coco=root / "new").written
+
+
+def test_what_check_writes_into_a_dataset_does_not_change_how_it_reads(tmp_path):
+    write_images(tmp_path / "images", TRAIN + VAL)
+    write_coco(tmp_path / "result.json", TRAIN + VAL)
+    before = understood(tmp_path)
+    write_json(tmp_path / "report.json", inspect_data(tmp_path, save_coco=tmp_path / "new", out=tmp_path / "new"))
+    assert understood(tmp_path) == before
+    with pytest.raises(DetlabError, match="holds the dataset's images"):
+        inspect_data(tmp_path, out=tmp_path / "images")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_any_class_name_is_printed_in_any_encoding_and_json_loses_nothing(root, encoding):
+    write(root / "data.yaml", "names: [猫, café, 🦉]\n")
+    command, environment = [sys.executable, "-m", "detlab", "check", "--data", root], {"PYTHONIOENCODING": encoding}
+    assert rb"\u732b" in subprocess.check_output(command, env=os.environ | environment)
+    printed = subprocess.check_output([*command, "--json"], env=os.environ | environment)
+    assert json.loads(printed.decode("ascii"))["classes"] == ["猫", "café", "🦉"]

@@ -6,7 +6,7 @@ import pkgutil
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from detlab.data.problems import Finding, Problem
 from detlab.data.readers import formats
-from detlab.data.readers.tree import Tree
+from detlab.data.readers.tree import Tree, fold, join
 
 Id = int | str
 UNSPLIT = "train"  # where images of no named split go
@@ -29,6 +29,15 @@ class Site:
     tree: Tree
     classes: Mapping[int, str] | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
+    within: str = ""  # one split's folder, where the user gave that. The root may then hold anything else.
+
+    def folders(self) -> Iterator[str]:
+        """Those that may hold the dataset's files."""
+        if self.within:
+            yield self.root
+            names = self.tree.listing(self.root).folders
+            yield from (join(self.root, name) for name in names if fold(name) == "annotations")
+        yield from self.tree.walk(self.within or self.root)
 
     def relative(self, path: str) -> str:
         return path.removeprefix(f"{self.root}/") if path != self.root else ""

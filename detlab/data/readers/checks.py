@@ -111,10 +111,11 @@ def _match_sizes(
             continue
         corners, scale = boxes[rows].reshape(-1, 2, 2), size / given
         swap, *mirrors = TURNS[headers.orientations[image]]
-        if swap and (given[::-1] == size).all():
+        fits = (corners <= given * 1.02 + 1).all()
+        if fits and swap and (given[::-1] == size).all():
             kind, advice = "turned_images", "It was labelled before its EXIF rotation."
             corners = np.sort(np.where(mirrors, size - corners[..., ::-1], corners[..., ::-1]), axis=1)
-        elif abs(given * scale.mean() - size).max() <= 1 + scale.max() and (corners <= given * 1.02 + 1).all():
+        elif fits and abs(given * scale.mean() - size).max() <= 1 + scale.max():
             kind, advice = "rescaled_images", "It was resized after labelling."
             corners = corners * scale
             areas[rows] *= scale.prod()
@@ -139,7 +140,9 @@ def _wrong_convention(
     elif count >= FEWEST_FOR_A_PATTERN and (excess[usable] > 0.05).mean() > 0.25:
         near, far = boxes[usable, :2] / sizes[usable], boxes[usable, 2:] / sizes[usable]
         first, second = (near + far) / 2 if annotations.fractions else near, far - near  # the pairs as written
-        if (second > first).mean() > 0.9:
+        if _either(near >= 1).mean() > 0.25:
+            cause = "many boxes lie wholly outside, so the images were likely shrunk after labelling. Scale the boxes."
+        elif (second > first).mean() > 0.9:
             cause = "many boxes reach far outside, and seem to end with a second corner. Write their width and height."
         elif annotations.fractions and (first + second <= 1.02).mean() > 0.95:
             cause = "many boxes reach far outside, and seem to start with their top left corner. Write their centre."

@@ -16,6 +16,7 @@ from detlab.utils.errors import DetlabError
 YAML_SUFFIXES = ".yaml", ".yml"
 CONFIG_SUFFIXES = *YAML_SUFFIXES, ".data"
 KEYS = *SPLITS, "names", "path"
+DARKNET_KEYS = *KEYS, "valid", "classes"  # its `eval` names a metric, and no split
 NOTHING = "", "~", "null", "Null", "NULL", "None"
 MAX_CLASSES = 100_000
 
@@ -33,7 +34,8 @@ class Config:
         if suffix(file) in YAML_SUFFIXES:
             written = read_yaml(Path(file), as_text=True)
         else:
-            written = dict(line.split("=", 1) for line in read_lines(file, limit=MAX_BYTES) if "=" in line)
+            pairs = (line.partition("=") for line in read_lines(file, limit=MAX_BYTES))
+            written = {key: value for key, _, value in pairs if key.strip().lower() in DARKNET_KEYS}
         content: dict[str, Any] = {}
         for key, value in written.items():
             key, value = key.strip().lower(), value.strip() if isinstance(value, str) else value
@@ -103,7 +105,8 @@ class Config:
         if len(found) > 1:
             raise DetlabError(f"{self.file}: {key} is '{entry}', which could be {' or '.join(found)}. Write its path.")
         if not found:
-            raise DetlabError(f"{self.file}: {key} is '{written}', which is not found from {folder}. Mend the path.")
+            advice = "Mend the path" + ", or remove the line to have a split made" * (key == "val")
+            raise DetlabError(f"{self.file}: {key} is '{written}', which is not found from {folder}. {advice}.")
         if found[0] != posixpath.normpath(posixpath.join(folder, written)):
             notes.append(f"{self.file}: {key} is not at '{written}', so {found[0]} is used.")
         return found[0]

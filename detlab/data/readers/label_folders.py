@@ -1,13 +1,14 @@
 """Finding the label files of a folder of images, from their names alone."""
 
 import functools
+import re
 from typing import NamedTuple
 
 from detlab.data.readers.base import Site
-from detlab.data.readers.places import IMAGE_FOLDERS
-from detlab.data.readers.tree import fold, join, stem
+from detlab.data.readers.places import IMAGE_FOLDERS, LABEL_FOLDERS
+from detlab.data.readers.tree import base_name, fold, join, parent, stem
 
-LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
+IMAGE_WORD = re.compile("images?|imgs?", re.IGNORECASE)
 
 
 class Match(NamedTuple):
@@ -25,7 +26,8 @@ class LabelFinder:
     def _match(self, folder: str) -> Match:
         """The place that labels most of a folder's images."""
         expected, *others = self._homes(folder)
-        homes = dict.fromkeys(filter(None, (self.tree.find(folder, home) for home in (expected, *others))))
+        found = (self.tree.find(parent(home), base_name(home)) for home in (expected, *others))
+        homes = dict.fromkeys(filter(None, found))
         matches = [Match(expected, {}), *(Match(home, self._labels_in(home, folder)) for home in homes)]
         return max(matches, key=lambda match: len(match.labels))
 
@@ -33,16 +35,24 @@ class LabelFinder:
         """Where the labels may be, the most usual place first."""
         parts = folder.split("/")
         within = [folder, *(join(folder, name) for name in self._inner(folder)[1])]
-        if swaps := [index for index, part in enumerate(parts) if fold(part) in IMAGE_FOLDERS]:
-            above, below = "/".join(parts[: swaps[-1]]), parts[swaps[-1] + 1 :]
-            names = self._inner(above)[1]
-            mirrors = ["/".join([above, name, *below]) for name in (self.usual_folder, *names)]
-            return [*mirrors, *(f"{above}/{name}" for name in names), *within]
-        above = "/".join(parts[:-1])
+        swaps = [index for index, part in enumerate(parts) if fold(part) in IMAGE_FOLDERS]
+        if not swaps:
+            return within + self._beside(folder)
+        above, below = "/".join(parts[: swaps[-1]]), parts[swaps[-1] + 1 :]
+        names = self._inner(above)[1]
+        mirrors = ["/".join([above, name, *below]) for name in (self.usual_folder, *names)]
+        if self.root.startswith(f"{above}/{parts[swaps[-1]]}/"):  # the whole dataset is kept in some `Images`
+            return [*within, *self._beside(folder), *mirrors]
+        return [*mirrors, *(f"{above}/{name}" for name in names), *within]
+
+    def _beside(self, folder: str) -> list[str]:
+        """For `x`, `labels/x` and `labels`. For `x_images`, also `x_labels`."""
+        above, _, name = folder.rpartition("/")
         image_folders, names = self._inner(above)
+        twins = [f"{above}/{IMAGE_WORD.sub(word, name)}" for word in LABEL_FOLDERS if IMAGE_WORD.search(name)]
         if image_folders or folder == self.root:  # beside `images`, other pictures are masks or previews
-            return within
-        return within + [f"{above}/{name}" for name in names]
+            return twins
+        return [*twins, *(f"{above}/{labels}{inner}" for inner in (f"/{name}", "") for labels in names)]
 
     def _known_folders(self, folder: str) -> tuple[list[str], list[str]]:
         """Its folders that are named for images, and those named for labels."""

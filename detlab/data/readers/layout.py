@@ -2,15 +2,16 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detlab.cfg.shipped import shipped
 from detlab.data.readers.base import UNSPLIT, Format, Part, Site, all_formats
 from detlab.data.readers.config import CONFIG_SUFFIXES, Config
+from detlab.data.readers.enclosing import enclosing_split, whole_dataset
 from detlab.data.readers.places import IMAGE_FOLDERS, home_of
 from detlab.data.readers.tree import SPLITS, Tree, base_name, fold, join, named_split, split_of, stem, suffix
-from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.errors import DetlabError
 
 ENOUGH_COVERAGE = 0.5
 INNER_FOLDERS = IMAGE_FOLDERS | {"labels", "annotations"}
@@ -27,9 +28,12 @@ class Layout:
 
     def absence(self, split: str) -> str:
         """Why there is no such split."""
-        advice = f"Add one, as a folder named {split} or in a dataset YAML." if split in SPLITS else ""
-        others = suggest(split, [*self.format.parts, *["val"] * self.needs_splitting])
-        return self.lost.get(split, f"{self.format.site.root}: has no '{split}' split. {others} {advice}".strip())
+        site, others = self.format.site, ", ".join(other for other in self.format.parts if other != split)
+        if site.within:
+            advice = "Give the whole dataset to train, or --split to score this one."
+            return f"{site.within}: has no '{split}' split, as it is the {others} split of {site.root}. {advice}"
+        advice = f"Add one, as a folder named {split} or in a dataset YAML."
+        return self.lost.get(split, f"{site.root}: has no '{split}' split, only {others}. {advice}")
 
 
 def find_layout(source: Path) -> Layout:
@@ -41,7 +45,9 @@ def find_layout(source: Path) -> Layout:
         )
         raise DetlabError(f"{source}: no such folder or file. Give a dataset's folder or its YAML.{download}")
     if Path(path).is_dir():
-        root = _unwrap(path, tree)
+        if found := enclosing_split(path, tree):
+            return _one_split(*found, path, tree)
+        root = _unwrap(whole_dataset(path, tree), tree)
         config = Config.find(root, tree)
     elif suffix(path) in CONFIG_SUFFIXES:
         config = Config.read(path, tree)
@@ -61,6 +67,16 @@ def find_layout(source: Path) -> Layout:
     if not parts:
         raise DetlabError("\n".join(lost.values()))
     return Layout(_choose(site, parts), lost)
+
+
+def _one_split(split: str, root: str, folder: str, tree: Tree) -> Layout:
+    """A split's folder, with the class names and the annotations of the dataset around it."""
+    config = Config.find(root, tree)
+    site = replace(config.site() if config else Site(root, tree), root=root, within=folder)
+    inner = [join(folder, name) for name in tree.listing(folder).folders if fold(name) in IMAGE_FOLDERS]
+    images = [image for top in inner or [folder] for image in tree.images(top)]
+    note = f"{folder}: opened as the {split} split of {config.file if config else root}."
+    return Layout(_choose(site, {split: Part(split, folder, images, notes=[note])}))
 
 
 def _unwrap(folder: str, tree: Tree) -> str:
@@ -99,7 +115,7 @@ def _choose(site: Site, parts: dict[str, Part] | None) -> Format:
 
 def _contents(site: Site) -> str:
     counts: Counter[str] = Counter()
-    for folder in site.tree.walk(site.root):
+    for folder in site.folders():
         counts.update({ending or "other": len(names) for ending, names in site.tree.listing(folder).files.items()})
     kinds = counts.most_common(6)
     found = ", ".join(f"{count:,} {kind}" for kind, count in kinds) or "no"

@@ -12,6 +12,7 @@ from detlab.utils.errors import DetlabError
 
 MAX_LIST_BYTES = 2**29
 IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages", "pngimages"})
+LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
 
 
 def places(tree: Tree, folder: str, written: str) -> list[str]:

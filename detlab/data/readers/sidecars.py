@@ -1,7 +1,7 @@
 """What formats with a label file for each image share: finding the splits, and pairing images with their labels."""
 
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice, takewhile
@@ -9,10 +9,10 @@ from typing import ClassVar
 
 from detlab.data.cache import cached
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.base import UNSPLIT, Collector, Format, Id, Objects, Part, Site
+from detlab.data.readers.base import UNSPLIT, Collector, Format, Id, Objects, Part, Site, all_formats
 from detlab.data.readers.label_folders import LabelFinder
 from detlab.data.readers.places import IMAGE_FOLDERS, add_listed
-from detlab.data.readers.tree import base_name, fold, named_split, parent, read_content, split_of, stem
+from detlab.data.readers.tree import base_name, fold, is_backup, named_split, parent, read_content, split_of, stem
 from detlab.utils.console import progress_bar
 
 MAX_LABEL_BYTES = 2**23
@@ -39,7 +39,15 @@ class SidecarFormat(Format):
         """Add one file's objects. Record a bad object as a fault and go on; raise `LabelError` for a bad file."""
 
     def find(self) -> dict[str, Part]:
-        return self._listed_parts() or self._folder_parts()
+        """Lists come first. Folders give the splits that have none, unless their images are on a list."""
+        parts = self._listed_parts()
+        listed = {image for part in parts.values() for image in part.images}
+        for folder, count in sorted(Counter(map(parent, listed)).items()):
+            if (unlisted := len(self.tree.image_names(folder)) - count) > 0:
+                self.notes.append(f"{folder}: {unlisted:,} of its images are on no split's list, and are left out.")
+        if {"train", "val"} <= parts.keys():
+            return parts
+        return {split: part for split, part in self._folder_parts().items() if listed.isdisjoint(part.images)} | parts
 
     def coverage(self) -> float:
         scored = [part for split, part in self.parts.items() if split != "test"] or self.parts.values()
@@ -79,7 +87,8 @@ class SidecarFormat(Format):
         """Splits that list files name: `train.txt` at the root, or in any `ImageSets/Main`."""
         root, parts = self.site.root, dict[str, Part]()
         for folder in self.tree.walk(root):
-            if folder == root or fold(folder).endswith(("/imagesets", "/imagesets/main")):
+            holds_lists = folder == root or fold(folder).endswith(("/imagesets", "/imagesets/main"))
+            if holds_lists and not is_backup(folder, root):
                 lists = {fold(stem(base_name(file))): file for file in self.tree.files(folder, ".txt")}
                 if "trainval" in lists:
                     lists.setdefault("train", lists["trainval"])
@@ -94,7 +103,9 @@ class SidecarFormat(Format):
         groups: dict[str | None, list[str]] = defaultdict(list)
         for folder in filter(self.tree.image_names, self.tree.walk(self.site.root)):
             relative = self.site.relative(folder)
-            if (
+            if is_backup(folder, self.site.root):
+                self.notes.append(f"{folder}: looks like a backup, and is left out.")
+            elif (
                 self._finder.match(folder).labels
                 or named_split(base_name(relative))
                 or IMAGE_FOLDERS & {*fold(relative).split("/")}
@@ -106,14 +117,17 @@ class SidecarFormat(Format):
             self.notes += [
                 f"{folder}: its images are in no split, and are left out." for folder in groups.pop(None, [])
             ]
-        return {
-            split or UNSPLIT: Part(
-                split or UNSPLIT,
-                folders[0],
-                [f"{folder}/{name}" for folder in folders for name in self.tree.image_names(folder)],
+        return {split or UNSPLIT: self._part_of(split or UNSPLIT, folders) for split, folders in groups.items()}
+
+    def _part_of(self, split: str, folders: list[str]) -> Part:
+        images = [f"{folder}/{name}" for folder in folders for name in self.tree.image_names(folder)]
+        part = Part(split, folders[0], images)
+        if len(folders) > 1:
+            names = ", ".join(self.site.relative(folder) or "." for folder in folders[:8]) + ", ..." * (
+                len(folders) > 8
             )
-            for split, folders in groups.items()
-        }
+            part.notes.append(f"{split} is made of {len(folders):,} folders: {names}")
+        return part
 
     def _pair(self, part: Part) -> Pairs:
         pairs = Pairs()
@@ -129,9 +143,14 @@ class SidecarFormat(Format):
 
     def _mispaired(self, images: Sequence[str], sources: Sequence[str]) -> Iterator[Finding]:
         users: dict[str, str] = {}
+        kinds = (kind for kind in all_formats() if issubclass(kind, SidecarFormat) and kind is not type(self))
+        others = [LabelFinder(self.site, kind.suffix, kind.usual_folder) for kind in kinds]
         for index, (image, source) in enumerate(zip(images, sources, strict=True)):
             if not source:
                 cause = "no such label file. An empty one says that an image shows no objects."
+                for home, labels in (other.match(parent(image)) for other in others):
+                    if label := labels.get(base_name(image)):
+                        cause = f"no such label file, and {home}/{label} is in another format. Save it as {self.name}."
                 yield Finding(index, Problem("missing_labels", self._expected(image), None, cause))
             elif source in users:
                 cause = f"takes its labels from {source}, as {users[source]} does. Keep one of them."

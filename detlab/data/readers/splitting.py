@@ -33,14 +33,19 @@ class _Digests:
 
 def hold_out(names: Sequence[str], marks: NDArray[np.int64]) -> NDArray[np.bool_]:
     """[N] which images are for validation. Their names decide it, and copies of one image go together."""
-    keys = [hashlib.blake2b(name.encode(errors="replace"), key=SEED).digest() for name in names]
+    originals = (name.partition(".rf.")[0] for name in names)  # Roboflow's augmented copies differ only after this
+    keys = [hashlib.blake2b(name.encode(errors="replace"), key=SEED).digest() for name in originals]
     first_keys: dict[int, bytes] = {}
     for key, mark in sorted(zip(keys, marks.tolist(), strict=True)):
         first_keys.setdefault(mark, key)
     groups = [first_keys[mark] if mark else key for key, mark in zip(keys, marks.tolist(), strict=True)]
     order = sorted(range(len(names)), key=lambda image: (groups[image], keys[image]))
+    count = max(round(len(names) * VALIDATION_SHARE), 1 if len(names) > 1 else 0)
+    copies = sum(groups[image] == groups[order[count - 1]] for image in order[count:])
+    if copies <= count and count + copies < len(names):  # more are blank frames, which cannot all go one way
+        count += copies
     held = np.zeros(len(names), bool)
-    held[order[: max(round(len(names) * VALIDATION_SHARE), 1 if len(names) > 1 else 0)]] = True
+    held[order[:count]] = True
     return held
 
 

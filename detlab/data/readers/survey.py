@@ -16,7 +16,7 @@ from detlab.data.readers.base import Annotations, Part
 from detlab.data.readers.checks import Checked, check, repeated_rows
 from detlab.data.readers.classes import doubtful_classes, share_classes
 from detlab.data.readers.layout import Layout
-from detlab.data.readers.splitting import VALIDATION_SHARE, Images, hold_out, overlap
+from detlab.data.readers.splitting import Images, hold_out, overlap
 from detlab.data.readers.tree import SPLITS
 from detlab.utils.errors import DetlabError
 
@@ -65,8 +65,8 @@ class Survey:
                 for split in filter(wanted.__contains__, shares):
                     self._take(split, reading, shares[split])
         missing = [split for split in wanted if split not in self.splits]
-        self.absent = {split: self.absent.get(split) or self.layout.absence(split) for split in missing}
-        self.notes += reader.notes
+        self.absent = {split: _printable(self.absent.get(split) or self.layout.absence(split)) for split in missing}
+        self.notes = list(map(_printable, self.notes + reader.notes))
         if not all(dataset.named for dataset in self.splits.values()):
             self.notes.append("No class names were found, so classes go by their numbers. Give `names` in a YAML.")
 
@@ -94,7 +94,7 @@ class Survey:
         shares = {"train": ~held, "val": held}
         self.made_split = {split: [names[i] for i in np.flatnonzero(share)] for split, share in shares.items()}
         self.notes.append(
-            f"The data has no val split, so {held.sum():,} of its {len(held):,} images ({VALIDATION_SHARE:.0%}) are "
+            f"The data has no val split, so {held.sum():,} of its {len(held):,} images ({held.mean():.0%}) are "
             "held out for it, the same ones in every run."
         )
         return shares
@@ -157,8 +157,13 @@ class Survey:
 
     def _add(self, split: str, problems: list[Problem]) -> None:
         for problem in problems:
-            file, cause = (text.encode(errors="replace").decode() for text in (problem.file, problem.cause))
+            file, cause = _printable(problem.file), _printable(problem.cause)
             self.problems.append(Problem(problem.kind, file, problem.line, cause, split, problem.kind in STOPPING))
+
+
+def _printable(text: str) -> str:
+    """With `?` for the bytes of a file's name that are no text."""
+    return text.encode(errors="replace").decode()
 
 
 def _unusable(part: Part, problems: list[Problem], images: int, boxes: int) -> list[Problem]:

@@ -25,7 +25,10 @@ MAX_DEPTH = 16
 SPLITS = "train", "val", "test"
 _SPLIT_WORDS = "(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|eval)|(?P<test>test(?:ing)?))"
 _WHOLE_NAME = re.compile(rf"{_SPLIT_WORDS}[-_ ]?\d*", re.IGNORECASE)
-_WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?![a-z])", re.IGNORECASE)
+_WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?:data)?(?:set|images?|imgs?)?(?![a-z])", re.IGNORECASE)
+_BOTH_SPLITS = re.compile(r"train(?:ing)?[-_ +]val(?:id|idation)?", re.IGNORECASE)
+_COPY_MARK = re.compile(r"( - copy| copy| \(\d+\)| \(copy\)|[-_. ](bak|backup|old|orig))+(?=(\.json)?$)", re.IGNORECASE)
+NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and Notepad's \"Unicode\" write UTF-16."
 
 
 class Listing(NamedTuple):
@@ -55,7 +58,8 @@ class Tree:
         while waiting:
             folder, above = waiting.pop()
             real, listing = os.path.realpath(folder), self.listing(folder)
-            if real in above or (above and any(all(map(listing.has, marks)) for marks in OUTPUT_MARKS)):
+            is_output = folder.endswith("/runs/detect") or any(all(map(listing.has, marks)) for marks in OUTPUT_MARKS)
+            if real in above or (above and is_output):
                 continue
             if len(above) > MAX_DEPTH:
                 raise DetlabError(f"{folder}: deeper than the limit of {MAX_DEPTH} folders. Name the dataset's own.")
@@ -159,9 +163,19 @@ def named_split(name: str) -> str | None:
 
 def split_of(path: str) -> str | None:
     """The split of a relative path: by its first part that is a split's name, or else its last that holds one."""
-    parts = path.split("/")
+    parts = _BOTH_SPLITS.sub("trainval", path).split("/")
     words = [match.lastgroup for part in parts for match in _WORD_IN_NAME.finditer(part)]
     return next(filter(None, map(named_split, parts)), words[-1] if words else None)
+
+
+def is_backup(path: str, root: str) -> bool:
+    """Whether it is, or is in, a copy beside its original, such as `x - Copy`, `x (1)` or `x_old.json`."""
+    while path.startswith(f"{root}/"):
+        original = _COPY_MARK.sub("", base_name(path))
+        if original not in ("", base_name(path)) and os.path.exists(join(parent(path), original)):
+            return True
+        path = parent(path)
+    return False
 
 
 def read_content(path: str, *, limit: int) -> bytes:
@@ -176,9 +190,12 @@ def read_content(path: str, *, limit: int) -> bytes:
 
 def decode_lines(content: bytes) -> list[str]:
     try:
-        return content.decode("utf-8-sig").splitlines()
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise LabelError("the file is not UTF-8 text. Save it as UTF-8.") from error
+        raise LabelError(NOT_UTF8) from error
+    if "\0" in text:
+        raise LabelError(NOT_UTF8)
+    return text.splitlines()
 
 
 def read_lines(path: str, *, limit: int) -> list[str]:

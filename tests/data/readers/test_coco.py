@@ -56,9 +56,11 @@ def test_other_spellings_give_the_clean_result(tmp_path, file, text):
     assert read_data(tmp_path).splits["train"].classes == CLASSES
 
 
-def test_ids_areas_and_crowds_are_the_files_own(tmp_path, file):
+@pytest.mark.parametrize("crowd", [1, 1.0, "1", True, "True"])
+def test_ids_areas_and_crowds_are_the_files_own(tmp_path, file, crowd):
     content = json.loads(changed(**dict.fromkeys(["id", "image_id", "category_id"], lambda key: key * 10)))
-    content["annotations"][0] |= {"area": 100.5, "iscrowd": 1, "segmentation": {"counts": [1, 2]}}
+    content["annotations"][0] |= {"area": 100.5, "iscrowd": crowd, "segmentation": {"counts": [1, 2]}}
+    content["annotations"][1]["iscrowd"] = "0"
     train = read_data(write(file, json.dumps(content)).parent.parent).splits["train"]
     assert (train.category_ids, train.image_ids) == ((10, 20, 30), (10, 20, 30))
     assert (train.areas.tolist(), train.crowd.tolist()) == ([100.5, 800, 2048], [True, False, False])
@@ -136,3 +138,10 @@ def test_a_yaml_may_name_files_far_away_and_a_file_may_be_given_itself(tmp_path)
     files = [coco_dataset(tmp_path / "coco") / f"annotations/instances_{split}2017.json" for split in SPLITS]
     assert understood(write(tmp_path / "project/data.yaml", f"train: {files[0]}\nval: {files[1]}\n")) == SPLITS
     assert understood(files[1], "val") == {"val": VAL}
+
+
+def test_two_folders_with_a_file_each_are_not_read_as_one_of_them(tmp_path):
+    for folder, pictures in {"day": TRAIN[:1], "night": TRAIN[1:]}.items():
+        write_images(tmp_path / folder, pictures)
+        write_coco(tmp_path / folder / "_annotations.coco.json", pictures)
+    assert "needs one COCO file" in refused(write(tmp_path / "data.yaml", "train: [day, night]\n"))

@@ -1,7 +1,9 @@
 import shutil
+from itertools import chain
 
 import pytest
 
+from detlab.data.inspection import inspect_data
 from detlab.data.readers import read_data
 from tests.data.written import (
     CLASSES,
@@ -259,3 +261,126 @@ def test_images_with_no_labels_at_all_are_refused_with_the_expected_path(tmp_pat
 def test_an_empty_list_is_named(tmp_path):
     write(voc_dataset(tmp_path) / "ImageSets/Main/val.txt", "")
     assert "val.txt: has no images" in refused(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "folder"),
+    [
+        (yolo_dataset, "images/val"),
+        (without_a_yaml, "images/val"),
+        (roboflow_yolo, "valid"),
+        (roboflow_yolo, "valid/images"),
+        (roboflow_coco, "valid"),
+        (cvat_coco, "images/Validation"),
+        (official_coco, "val2017"),
+    ],
+)
+def test_a_splits_own_folder_opens_whole_as_that_split_with_the_datasets_names(layout, folder, tmp_path):
+    layout(tmp_path)
+    assert understood(tmp_path / folder, "val") == {"val": VAL}
+    report = inspect_data(tmp_path / folder)
+    assert (list(report.splits), report.classes, report.stops_training) == (["val"], list(CLASSES), False)
+    assert f"is the val split of {tmp_path}" in refused(tmp_path / folder)
+
+
+def test_a_splits_folder_picks_its_own_year_and_searches_no_neighbour(tmp_path):
+    coco_dataset(tmp_path)
+    write_coco(tmp_path / "annotations/instances_val2014.json", TRAIN)
+    coco_dataset(tmp_path / "another")
+    assert understood(tmp_path / "val2017", "val") == {"val": VAL}
+
+
+@pytest.mark.parametrize("name", ["test", "val", "training"])
+@pytest.mark.parametrize("layout", [yolo_dataset, without_a_yaml, voc_dataset, coco_dataset])
+def test_a_whole_dataset_may_be_named_like_a_split(layout, name, tmp_path):
+    layout(tmp_path / name)
+    assert understood(tmp_path / name) == SPLITS
+
+
+def test_a_lone_folder_named_test_is_data_to_train_on(tmp_path):
+    labelimg_voc(tmp_path / "test")
+    assert understood(tmp_path / "test", "train")["train"]
+
+
+def test_the_images_folder_stands_for_its_dataset(tmp_path):
+    assert understood(yolo_dataset(tmp_path) / "images") == SPLITS
+
+
+@pytest.mark.parametrize("place", ["pets", "Images/pets"])
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [("{}set", "{}set"), ("{}Images", "{}Labels"), ("{}_images", "{}_labels"), ("{}", "labels/{}")],
+)
+def test_folders_as_people_name_them(tmp_path, place, images, labels):
+    for split, pictures in SPLITS.items():
+        write_images(tmp_path / place / images.format(split), pictures)
+        write_voc(tmp_path / place / labels.format(split), pictures)
+    assert understood(tmp_path / place) == SPLITS
+
+
+def test_train_val_is_no_val_split(tmp_path):
+    labelimg_voc(tmp_path / "pets/train_val")
+    assert sorted(chain(*understood(tmp_path / "pets").values())) == TRAIN + VAL
+
+
+@pytest.mark.parametrize("layout", [roboflow_voc, roboflow_coco])
+@pytest.mark.parametrize("copy", ["valid - Copy", "valid_old", "valid (1)", "runs/detect/val"])
+def test_backups_and_predictions_join_no_split(layout, copy, tmp_path):
+    layout(tmp_path)
+    shutil.copytree(tmp_path / "valid", tmp_path / copy)
+    assert understood(tmp_path) == SPLITS
+
+
+def test_folders_that_are_merged_are_named(tmp_path):
+    roboflow_voc(tmp_path)
+    shutil.copytree(tmp_path / "train", tmp_path / "train_night")
+    assert "train is made of 2 folders: train, train_night" in read_data(tmp_path).notes
+
+
+def test_a_list_for_one_split_does_not_hide_the_folder_of_another(tmp_path):
+    roboflow_voc(tmp_path)
+    write(tmp_path / "train.txt", "train/a.jpg\ntrain/b.jpg\n")
+    assert understood(tmp_path) == {"train": TRAIN[:2], "val": VAL}
+
+
+def test_darknets_metric_and_comments_are_no_splits(tmp_path):
+    cvat_darknet(tmp_path)
+    write(tmp_path / "obj.data", (tmp_path / "obj.data").read_text() + "#test = data/test.txt\neval=coco\n")
+    assert understood(tmp_path) == SPLITS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        (yolo_dataset, "labels/val/d.txt"),
+        (without_a_yaml, "classes.txt"),
+        (image_lists, "score.txt"),
+        (voc_dataset, "ImageSets/Main/val.txt"),
+        (cvat_voc, "labelmap.txt"),
+        (cvat_darknet, "obj.data"),
+        (coco_dataset, "annotations/instances_val2017.json"),
+    ],
+)
+def test_utf_16_is_named_as_the_cause(layout, name, encoding, tmp_path):
+    layout(tmp_path)
+    file = write(tmp_path / name, (tmp_path / name).read_text().encode(encoding))
+    message = refused(tmp_path)
+    assert f"{file}: the file is not UTF-8" in message and "UTF-16" in message
+
+
+def test_a_utf_16_coco_file_of_any_name_is_not_passed_over(tmp_path):
+    file = (coco_dataset(tmp_path) / "annotations/instances_val2017.json").rename(tmp_path / "pets_val.json")
+    write(file, file.read_text().encode("utf-16"))
+    assert f"{file}: the file is not UTF-8" in refused(tmp_path)
+
+
+def test_images_that_no_list_names_are_counted(tmp_path):
+    write(voc_dataset(tmp_path) / "ImageSets/Main/train.txt", "a\n")
+    assert "2 of its images are on no split's list" in " ".join(read_data(tmp_path).notes)
+
+
+def test_a_label_file_saved_in_the_other_format_is_named(tmp_path):
+    (yolo_dataset(tmp_path) / "labels/train/b.txt").unlink()
+    write_voc(tmp_path / "labels/train", TRAIN[1:2])
+    assert f"{tmp_path}/labels/train/b.xml is in another format" in read_data(tmp_path).problems[0].cause

@@ -45,3 +45,11 @@ def test_a_made_split_keeps_copies_together_and_changes_little_as_images_are_add
     assert (hold_out(names[:900], marks[:900]) == held[:900]).mean() > 0.98
     paired = hold_out(names, marks % 500 + 1)
     assert (paired[:500] == paired[500:]).all()
+
+
+def test_copies_stay_together_at_the_edge_of_the_share_and_when_roboflow_augmented_them():
+    copied = hold_out([f"{index}.jpg" for index in range(21)], np.arange(21) // 3 + 1)
+    names = [f"{index // 3}_jpg.rf.{index:032x}.jpg" for index in range(21)]
+    for held in copied, hold_out(names, np.arange(1, 22)):
+        assert sorted(held.reshape(7, 3).sum(axis=1)) == [0, 0, 0, 0, 0, 3, 3]
+    assert hold_out([f"{index}.jpg" for index in range(20)], np.ones(20, np.int64)).sum() == 4

@@ -1,4 +1,5 @@
 import pytest
+from PIL import ExifTags, Image
 
 from detlab.data.readers import read_data
 from tests.data.written import CLASSES, SPLITS, TRAIN, refused, understood, voc_dataset, voc_text, write
@@ -91,3 +92,17 @@ def test_a_resized_image_takes_its_boxes_along_and_a_reshaped_one_stops(tmp_path
 def test_names_that_look_the_same_are_one_class(tmp_path, label):
     write(label, CLEAN.replace("cat", "caf\u00e9 cat").replace("dog", "cafe\u0301\xa0 cat"))
     assert read_data(tmp_path).splits["train"].classes == ("café cat", *CLASSES)
+
+
+def test_boxes_for_larger_images_of_no_stated_size_are_not_hidden_by_clipping(tmp_path, label):
+    objects = [("cat", left, 10, left + 8, 30) for left in range(0, 240, 20)]
+    write(label, voc_text(TRAIN[0]._replace(size=(0, 0), objects=objects)))
+    assert "likely shrunk after labelling" in refused(tmp_path, skip_bad=True)
+
+
+def test_upright_boxes_under_a_sideways_size_are_not_turned(tmp_path, label):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (40, 80)).save(tmp_path / "JPEGImages/a.jpg", exif=exif)
+    write(label, voc_text(TRAIN[0]._replace(size=(40, 80))))
+    assert "is 80×40, not 40×80 as written" in refused(tmp_path)

@@ -151,3 +151,15 @@ def test_thousands_of_boxes_work_and_the_limits_are_stated(root, label):
     assert "over the limit of 20,000" in refused(root)
     write(label, b" " * (MAX_LABEL_BYTES + 1))
     assert "over the limit of 8 MiB" in refused(root)
+
+
+def test_visible_keypoints_are_not_taken_for_pixels(root, label):
+    write(label, CLEAN.replace("\n", " 0.3 0.3 2 0.4 0.4 2\n"))
+    assert "kpt_shape" in refused(root)
+
+
+def test_a_labelling_tools_list_in_another_order_than_the_yaml_is_reported(root):
+    file = write(root / "labels/val/classes.txt", "cat\ndog\n")
+    assert not read_data(root).problems
+    write(file, "cat\nowl\ndog\n")
+    assert [(p.kind, p.file, p.line) for p in read_data(root).problems] == [("doubtful_classes", str(file), 2)]

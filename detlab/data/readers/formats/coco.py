@@ -17,7 +17,7 @@ from detlab.data.dataset import Dataset
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
 from detlab.data.readers.base import UNSPLIT, Annotations, Collector, Format, Id, Objects, Part, class_name
 from detlab.data.readers.named_images import locate_images
-from detlab.data.readers.tree import base_name, fold, split_of, stem
+from detlab.data.readers.tree import NOT_UTF8, base_name, fold, is_backup, parent, split_of, stem
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
@@ -25,6 +25,7 @@ from detlab.utils.files import read_bytes
 MAX_BYTES = 2**31
 USUAL_NAME = re.compile(r"instances.*|.*\.coco|_?annotations?|result|train|val|valid|test")
 OTHER_TASKS = "captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_"
+DESCRIPTION = "The data as detlab understood it"
 EXPECTED = (
     "COCO JSON is an object with the lists `images` (id, file_name), `categories` (id, name) and `annotations` "
     "(image_id, category_id, and bbox as left, top, width, height)."
@@ -51,7 +52,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: WrittenId | None = None
     bbox: tuple[float | None, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class _Instances(msgspec.Struct):
@@ -83,10 +84,10 @@ class Coco(Format):
         return {split: Part(split, files[0]) for split, files in self._files.items()}
 
     def coverage(self) -> float:
-        return float(any(part.file or split in self._files for split, part in self.parts.items()))
+        return float(any(map(self._files_of, self.parts.values())))
 
     def read(self, part: Part) -> Annotations:
-        files = [part.file] if part.file else self._files.get(part.split, [])
+        files = self._files_of(part)
         if len(files) != 1:
             found = " and ".join(files) or "none"
             raise DetlabError(
@@ -112,16 +113,31 @@ class Coco(Format):
             findings=findings,
         )
 
+    def _files_of(self, part: Part) -> list[str]:
+        """The file that was named, or those in the part's folder or named for it, or else those of its split."""
+        if part.file:
+            return [part.file]
+        folder, files = part.origin, [file for files in self._files.values() for file in files]
+        inside = [file for file in files if parent(file) == folder]
+        namesakes = [file for file in files if stem(base_name(file)).rpartition("_")[2] == base_name(folder)]
+        own = [found for found in (inside, namesakes) if len(found) == 1]
+        is_one_folder = all(image.startswith(f"{folder}/") for image in part.images)
+        return own[0] if own and is_one_folder else self._files.get(part.split, [])
+
     @functools.cached_property
     def _files(self) -> dict[str, list[str]]:
         """The annotation files below the root, by split."""
+        files = [file for folder in self.site.folders() for file in self.tree.files(folder, self.suffix)]
+        files = list(filter(_is_instances, files))
+        backups = [file for file in files if is_backup(file, self.site.root)]
+        self.notes += [f"{file}: looks like a backup, and is left out." for file in backups]
+        files = [file for file in files if file not in backups]
         found: dict[str | None, list[str]] = defaultdict(list)
-        for folder in self.tree.walk(self.site.root):
-            for file in filter(_is_instances, self.tree.files(folder, self.suffix)):
-                found[split_of(stem(self.site.relative(file)))].append(file)
+        for file in [file for file in files if not is_conversion(file)] or files:
+            found[split_of(stem(self.site.relative(file)))].append(file)
         if UNSPLIT in found:
             self.notes += [f"{file}: its name tells no split, so it is left out." for file in found.pop(None, [])]
-        return {split or UNSPLIT: _without_copies(files) for split, files in found.items()}
+        return {split or UNSPLIT: files for split, files in found.items()}
 
 
 def as_coco(dataset: Dataset) -> dict[str, Any]:
@@ -130,7 +146,7 @@ def as_coco(dataset: Dataset) -> dict[str, Any]:
     columns = dataset.box_images, dataset.labels, xyxy_to_xywh(dataset.boxes).round(6), dataset.areas, dataset.crowd
     objects = zip(*(column.tolist() for column in columns), strict=True)
     return {
-        "info": {"description": "The data as detlab understood it"},
+        "info": {"description": DESCRIPTION},
         "categories": [
             {"id": key, "name": name} for key, name in zip(dataset.category_ids, dataset.classes, strict=True)
         ],
@@ -149,23 +165,28 @@ def as_coco(dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def is_conversion(file: str) -> bool:
+    """Whether `as_coco` gave the file's content."""
+    return DESCRIPTION.encode() in _start(file, 200)
+
+
+def _start(file: str, length: int) -> bytes:
+    try:
+        with Path(file).open("rb") as opened:
+            return opened.read(length)
+    except OSError:
+        return b""
+
+
 def _is_instances(file: str) -> bool:
     name = fold(stem(base_name(file)))
     if name.startswith(OTHER_TASKS):
         return False
-    try:
-        with Path(file).open("rb") as opened:
-            start = opened.read(2**20)
-    except OSError:
-        start = b""
-    is_list = start.lstrip().startswith(b"[")
-    return bool(re.search(rb'"(images|annotations)"\s*:', start) or USUAL_NAME.fullmatch(name)) and not is_list
-
-
-def _without_copies(files: list[str]) -> list[str]:
-    """Without those that a file manager or an editor made of another: `x - Copy.json`, `x (1).json`, `x_old.json`."""
-    copy = re.compile(r"( - copy| copy| \(\d+\)| \(copy\)|[-_.](bak|backup|old|orig))+(?=\.json$)", re.IGNORECASE)
-    return [file for file in files if (original := copy.sub("", file)) == file or original not in files]
+    start = _start(file, 2**20)
+    if b"\0" in start:  # its keys cannot be read, and a split must not go missing over that
+        return bool(USUAL_NAME.fullmatch(name) or split_of(name) or fold(base_name(parent(file))) == "annotations")
+    is_list = start.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
+    return bool(re.search(rb'"(images|annotations)"\s*:\s*\[', start) or USUAL_NAME.fullmatch(name)) and not is_list
 
 
 def _parse(file: str) -> _Content:
@@ -177,10 +198,11 @@ def _parse(file: str) -> _Content:
     images = {_key(key): index for index, key in enumerate(image_ids)}
     collector, decoder = Collector(len(images)), msgspec.json.Decoder(_Annotation, strict=False)
     collector.sizes[:] = [(image.width or 0, image.height or 0) for image in content.images] or 0
-    for place, raw in enumerate(content.annotations):
+    content.annotations.reverse()
+    for place in range(len(content.annotations)):
         image = NO_IMAGE
         try:
-            item = decoder.decode(raw)
+            item = decoder.decode(content.annotations.pop())  # each frees as much memory as the collector takes
             image = images.get(_key(item.image_id), NO_IMAGE)
             if image == NO_IMAGE:
                 raise LabelError(f"image_id {item.image_id} is not in `images`. Add the image, or remove this.")
@@ -206,6 +228,8 @@ def _parse(file: str) -> _Content:
 
 def _decode(file: str) -> _Instances:
     text = read_bytes(Path(file), limit=MAX_BYTES).removeprefix(BOM_UTF8)
+    if b"\0" in text[:16]:
+        raise DetlabError(f"{file}: {NOT_UTF8}")
     try:
         return msgspec.json.decode(text, type=_Instances, strict=False)
     except msgspec.ValidationError as error:

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
-from detlab.data.problems import LabelError
+from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
 from detlab.data.readers.base import Annotations, Collector, Part
 from detlab.data.readers.config import MAX_CLASSES, read_class_file
 from detlab.data.readers.sidecars import SidecarFormat, numbered
@@ -12,6 +13,7 @@ from detlab.data.readers.tree import decode_lines, parent
 from detlab.utils.errors import DetlabError
 
 EXPECTED = "Write `class x y width height`, with the box's centre and size as fractions of the image."
+KEYPOINTS = "For keypoints, give kpt_shape in the dataset YAML."
 LOWEST, HIGHEST = -0.5, 1.5  # a fraction beyond these is no slip of the mouse
 CLASS_FILES = "classes.txt", "labels.txt", "_darknet.labels"
 MOST_FAULTS_IN_A_FILE = 1000
@@ -45,7 +47,7 @@ class Yolo(SidecarFormat):
             meanings,
             named=bool(names),
             fractions=True,
-            findings=pairs.findings,
+            findings=[*pairs.findings, *self._other_orders(pairs.folders)],
         )
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
@@ -67,12 +69,7 @@ class Yolo(SidecarFormat):
         """The names nearest to the labels. labelImg writes a file into each folder, and their orders may differ."""
         folders = set(label_folders)
         while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.site.root}/")} - {"/"}:
-            files = [
-                f"{folder}/{name}"
-                for folder in sorted(folders)
-                for name in self.tree.names(folder, ".txt", ".names", ".labels")
-                if name.lower() in CLASS_FILES or name.endswith(".names")
-            ]
+            files = self._class_files(folders)
             lists = sorted(((read_class_file(file), file) for file in files), key=lambda item: -len(item[0]))
             for names, file in lists:
                 if not names.items() <= lists[0][0].items():
@@ -81,6 +78,25 @@ class Yolo(SidecarFormat):
                 return lists[0][0]
             folders = set(map(parent, folders))
         return None
+
+    def _class_files(self, folders: Iterable[str]) -> list[str]:
+        return [
+            f"{folder}/{name}"
+            for folder in sorted(folders)
+            for name in self.tree.names(folder, ".txt", ".names", ".labels")
+            if name.lower() in CLASS_FILES or name.endswith(".names")
+        ]
+
+    def _other_orders(self, label_folders: Iterable[str]) -> Iterator[Finding]:
+        """A labelling tool's own list, where it gives a class another id than the config does."""
+        configured = self.site.classes or {}
+        for file in self._class_files({*label_folders, self.site.root}) if configured else ():
+            with suppress(DetlabError):  # nothing depends on the file
+                for key, name in read_class_file(file).items():
+                    if name in configured.values() and configured.get(key) != name:
+                        cause = f"'{name}' is class {key} here, but not in `names`, which is used. Make them agree."
+                        yield Finding(NO_IMAGE, Problem("doubtful_classes", file, key + 1, cause))
+                        break
 
 
 def _fields(line: str) -> list[str]:
@@ -106,12 +122,12 @@ def _box(fields: list[str]) -> tuple[float, float, float, float]:
     try:
         values = list(map(float, fields))
     except ValueError:
-        words = "the line is not all numbers" if "\0" not in "".join(fields) else "the file is not UTF-8 text"
-        raise LabelError(f"{words}: {' '.join(fields)[:60]!r}. Start a heading or remark with #. {EXPECTED}") from None
+        advice = f"Start a heading or remark with #. {EXPECTED}"
+        raise LabelError(f"the line is not all numbers: {' '.join(fields)[:60]!r}. {advice}") from None
     count = len(values)
     if count != 4 and (count < 6 or count % 2):
         guess = "The sixth is likely a confidence column, as in predictions: remove it. " if count == 5 else ""
-        guess = "For keypoints, give kpt_shape in the dataset YAML. " if count > 5 else guess
+        guess = f"{KEYPOINTS} " if count > 5 else guess
         raise LabelError(f"expected 5 values, or a polygon, but found {count + 1}. {guess}{EXPECTED}")
     if not math.isfinite(sum(values)):
         raise LabelError(
@@ -120,6 +136,7 @@ def _box(fields: list[str]) -> tuple[float, float, float, float]:
     if min(values) < LOWEST or max(values) > HIGHEST:
         worst = max(values, key=lambda value: abs(value - 0.5))
         advice = "Coordinates in pixels or percent must be divided by the image's width and height, or by 100."
+        advice = KEYPOINTS if count > 4 and worst == 2 else advice  # 2 marks a visible keypoint
         raise LabelError(f"{worst:g} is far outside the normalised range of 0 to 1. {advice}")
     if count == 4:
         x, y, width, height = values
