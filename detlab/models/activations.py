@@ -1,5 +1,6 @@
 """The activation registry, and the activations that come with it."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,10 +20,11 @@ Registered = TypeVar("Registered", bound=Factory)
 def register_activation(name: str, *aliases: str) -> Callable[[Registered], Registered]:
     """Make an activation available to `--act` and model files under `name`.
 
-    Decorate an `nn.Module` class, a function that returns a module, or a function of a tensor `x`. Each site gets
-    its own module. A class or module-returning function with a parameter called `channels` is told the site's
+    Give it an `nn.Module` or its class, a function that returns a module, or a function of a tensor `x`. Each site
+    gets its own module. A class or module-returning function with a parameter called `channels` is told the site's
     channel count; the other parameters are the user's to set, as in `--act "name(0.5)"`.
     """
+    ACTIVATIONS.check_names(name, *aliases)
 
     def register(definition: Registered) -> Registered:
         ACTIVATIONS.add(_as_factory(definition), name, *aliases)
@@ -43,9 +45,12 @@ class Elementwise(nn.Module):
 
 
 def _as_factory(definition: Factory) -> Factory:
+    if isinstance(definition, nn.Module):
+        return lambda: copy.deepcopy(definition)
+    if inspect.isbuiltin(definition):  # as torch.sin, which has no signature to read
+        return lambda: Elementwise(definition)
     parameters = list(parameters_of(definition).values())
-    first = parameters[0] if parameters else None
-    if inspect.isclass(definition) or not first or first.name == "channels" or first.default is not first.empty:
+    if inspect.isclass(definition) or not parameters or not _is_input(parameters[0]):
         return definition
 
     @functools.wraps(definition)
@@ -54,6 +59,12 @@ def _as_factory(definition: Factory) -> Factory:
 
     factory.__signature__ = inspect.Signature(parameters[1:])  # type: ignore[attr-defined]
     return factory
+
+
+def _is_input(parameter: inspect.Parameter) -> bool:
+    """Whether a function's first parameter is the tensor, and not a setting of the module that it returns."""
+    is_setting = parameter.default is not parameter.empty or parameter.annotation in (int, float, bool, str)
+    return parameter.name != "channels" and not is_setting
 
 
 @register_activation("silu", "swish")

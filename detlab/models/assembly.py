@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from detlab.models.blocks.registry import BLOCKS, Feature
 from detlab.models.heads.base import Head
 from detlab.models.registry import call
-from detlab.models.sites import Site
+from detlab.models.sites import FUNCTIONS, Site
 from detlab.models.spec import IMAGE, Layer, ModelSpec
+from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 from detlab.utils.seeding import torch_seeded
 
@@ -28,7 +31,10 @@ def build_layers(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Featur
 
 @torch.no_grad()
 def check_shapes(spec: ModelSpec, modules: nn.ModuleList, features: list[Feature], side: int) -> None:
-    """Run a blank image of `side` pixels through the layers, to see that each gives what the next was built for."""
+    """Run a blank image of `side` pixels through the layers, to see that each gives what the next was built for.
+
+    The sites are still empty, so an activation that runs is one that no rule can reach, and gets a warning.
+    """
     if side > 4 * MAX_STRIDE:
         raise DetlabError(f"{spec.source}: its strides only fit images in steps of {side:,} px. Use powers of two.")
     outputs = {IMAGE: torch.zeros(1, 3, side, side)}
@@ -36,7 +42,15 @@ def check_shapes(spec: ModelSpec, modules: nn.ModuleList, features: list[Feature
     for layer, module, feature in zip(spec.layers, modules, features, strict=True):
         with blaming(spec, layer):
             inputs = [outputs[source] for source in layer.inputs]
-            outputs[layer.index] = output = module(inputs if layer.takes_list else inputs[0])
+            with _FixedActivations() as fixed:
+                outputs[layer.index] = output = module(inputs if layer.takes_list else inputs[0])
+            if fixed.names:
+                log.warning(
+                    f"{spec.source}, {layer}: its code runs {', '.join(sorted(fixed.names))}, which --act cannot "
+                    "change. Make each a site with `activation(channels)`."
+                )
+            if not (isinstance(output, Tensor) or feature.levels or layer.region == "head"):
+                raise ValueError(f"it gives a {type(output).__name__}, not a tensor")
             if isinstance(output, Tensor) and output.shape[1] != feature.channels:
                 raise ValueError(f"it gives {output.shape[1]} channels, where its arguments say {feature.channels}")
             if layer.region == "head":
@@ -49,13 +63,24 @@ def check_shapes(spec: ModelSpec, modules: nn.ModuleList, features: list[Feature
     modules.train()
 
 
+class _FixedActivations(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := function.__name__.rstrip("_")) in FUNCTIONS:
+            self.names.add(name)
+        return function(*args, **(kwargs or {}))
+
+
 @contextmanager
 def blaming(spec: ModelSpec, layer: Layer) -> Iterator[None]:
-    """What a block refuses, and what torch refuses inside it, becomes a message that names the layer."""
+    """What a block refuses, and whatever fails inside it, becomes a message that names the layer."""
     try:
         yield
-    except (DetlabError, ValueError, RuntimeError, AssertionError) as error:
-        message = str(error)
+    except Exception as error:  # a user's own block can raise anything
+        message = str(error) if isinstance(error, DetlabError | ValueError) else f"{type(error).__name__}: {error}"
         raise DetlabError(f"{spec.source}, {layer}: {message}{'' if message.endswith(('.', '?')) else '.'}") from error
 
 
@@ -83,6 +108,8 @@ def _build_block(layer: Layer, inputs: list[Feature], classes: int) -> tuple[nn.
     module = call(
         BLOCKS[layer.block], arguments, channels=last.channels, inputs=inputs, classes=classes, activation=Site
     )
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"it must give an nn.Module, not {type(module).__name__}")
     if isinstance(module, Head) != (layer.region == "head") or (layer.region == "head" and IMAGE in layer.inputs):
         raise ValueError("`head` must be a detection head that reads other layers, and no other layer may be one")
 

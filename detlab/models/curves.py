@@ -21,7 +21,7 @@ from detlab.utils.seeding import torch_seeded
 @dataclass(frozen=True)
 class Description:
     name: str
-    arguments: dict[str, object]  # with their defaults; None where the user must give one
+    arguments: dict[str, object]  # with their defaults, where those are numbers or text
     definition: str
 
 
@@ -41,10 +41,13 @@ def list_activations(texts: Sequence[str] = (), *, plot: Path | None = None) -> 
 
 
 def describe(name: str, arguments: Mapping[str, object]) -> Description:
-    parameters = [p for key, p in parameters_of(ACTIVATIONS[name]).items() if key not in SUPPLIED]
-    defaults = {p.name: p.default if isinstance(p.default, int | float | str) else None for p in parameters}
+    defaults = {p.name: p.default if isinstance(p.default, int | float | str) else None for p in _settings(name)}
     definition = inspect.cleandoc(ACTIVATIONS[name].__doc__ or "").partition("\n")[0]
     return Description(name, {**defaults, **arguments}, definition)
+
+
+def _settings(name: str) -> list[inspect.Parameter]:
+    return [parameter for key, parameter in parameters_of(ACTIVATIONS[name]).items() if key not in SUPPLIED]
 
 
 def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,7 +56,7 @@ def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
         function = activation.build(channels=1).to(x.dtype).eval()
     x = x.clone().requires_grad_()
     y = function(x.clone().view(-1, 1, 1, 1)).flatten()  # the copy is for those that work in place
-    return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+    return y.detach(), torch.autograd.grad(y.sum(), x)[0] if y.requires_grad else torch.zeros_like(x)
 
 
 def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
@@ -62,7 +65,7 @@ def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
 
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise DetlabError(f"{path}: a plot is a .png, .svg or .pdf file.")
-    texts = activations or [name for name in ACTIVATIONS if None not in describe(name, {}).arguments.values()]
+    texts = activations or [name for name in ACTIVATIONS if not any(p.default is p.empty for p in _settings(name))]
     columns = min(len(texts), 4)
     rows = math.ceil(len(texts) / columns)
     figure = Figure(figsize=(2.8 * columns, 2.2 * rows + 0.3), layout="constrained")

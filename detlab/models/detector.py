@@ -8,6 +8,8 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from detlab.models.assembly import blaming, build_layers, check_shapes
+from detlab.models.blocks.conv import Conv, ParallelConvs
+from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.base import Head
 from detlab.models.sites import Site
 from detlab.models.spec import IMAGE, REGIONS, ModelSpec
@@ -75,8 +77,8 @@ class Detector(nn.Module):
         """A copy for inference, with each BatchNorm folded into its convolution."""
         fused = copy.deepcopy(self).eval().requires_grad_(False)
         for module in list(fused.modules()):
-            if hasattr(type(module), "fuse"):
-                cast(Any, module).fuse()
+            if isinstance(module, Conv | ParallelConvs | Detect):
+                module.fuse()
         return fused
 
     def _initialise(self, seed: int) -> None:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from detlab.utils.errors import DetlabError, suggest
 
@@ -20,10 +20,17 @@ class Registry:
         self._factories: dict[str, Factory] = {}
         self._names: dict[str, str] = {}
 
+    def check_names(self, *names: str) -> None:
+        for name in names:
+            if not (isinstance(name, str) and name.isidentifier()):
+                raise DetlabError(
+                    f"Give the {self.kind} a name of letters, digits and underscores, "
+                    f'as in register_{self.kind}("mine"), not {name!r}.'
+                )
+
     def add(self, factory: Factory, name: str, *aliases: str) -> None:
+        parameters_of(factory)  # a fault in its annotations belongs to the line that registers it
         for spelling in (name, *aliases):
-            if not (isinstance(spelling, str) and spelling.isidentifier()):
-                raise DetlabError(f"{self.kind} names are letters, digits and underscores; {spelling!r} is not one.")
             taken = self._names.get(_folded(spelling))
             if taken and _origin(self._factories[taken]) != _origin(factory):  # a notebook may run a cell twice
                 raise DetlabError(f"The {self.kind} name '{spelling}' is taken. Register yours under another.")
@@ -69,9 +76,10 @@ def bind(name: str, factory: Factory, positional: Sequence[Any], keywords: Mappi
     bound = {}
     for key, parameter in parameters.items():
         if key in given:
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
             try:
-                bound[key] = TypeAdapter(annotation).validate_python(given[key])
+                bound[key] = TypeAdapter(_type_of(parameter)).validate_python(given[key])
+            except PydanticUserError as error:
+                raise DetlabError(f"{name}: {key} cannot be set from text. Annotate it with a plain type.") from error
             except ValidationError as error:
                 raise DetlabError(f"{name}: {key} is {given[key]!r}. {error.errors()[0]['msg']}.") from error
         elif parameter.default is parameter.empty:
@@ -85,6 +93,14 @@ def call(factory: Factory, arguments: Mapping[str, Any], **supplied: Any) -> Any
     """Call `factory` with its arguments, and with those of `supplied` that it asks for."""
     wanted = parameters_of(factory)
     return factory(**arguments, **{key: value for key, value in supplied.items() if key in wanted})
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    """Its annotation, or else what its default suggests."""
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    by_default: dict[type, Any] = {bool: bool, float: float, str: str}
+    return by_default.get(type(parameter.default), Any)
 
 
 def _folded(name: str) -> str:

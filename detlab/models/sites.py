@@ -1,11 +1,14 @@
 """Activation sites, and the text that chooses what runs at each: `silu,backbone=relu,model.22.*=hardswish`."""
 
 import ast
+import copy
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from detlab.models.activations import ACTIVATIONS
@@ -13,6 +16,8 @@ from detlab.models.registry import SUPPLIED, bind, call, parameters_of
 from detlab.utils.errors import DetlabError
 
 MAX_TEXT = 500  # characters of one activation with its arguments
+CONSTANTS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
+FUNCTIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish")  # that belong in sites
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,21 @@ class Activation:
         return f"{self.name}({arguments})" if arguments else self.name
 
     def build(self, channels: int) -> nn.Module:
-        module = call(ACTIVATIONS[self.name], self.arguments, channels=channels)
-        if not isinstance(module, nn.Module):
-            raise DetlabError(f"The activation '{self.name}' must give an nn.Module, not {type(module).__name__}.")
+        """A new module. A copy of it is tried on a small map, so that a fault in a user's code is named here."""
+        try:
+            module = call(ACTIVATIONS[self.name], self.arguments, channels=channels)
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"it must give an nn.Module, not {type(module).__name__}")
+            x = torch.zeros(2, channels, 8, 8)
+            with torch.no_grad():
+                y = copy.deepcopy(module)(x)
+            if not (isinstance(y, Tensor) and y.shape == x.shape):
+                raise TypeError("it must give a tensor of its input's shape")
+        except Exception as error:
+            raise DetlabError(
+                f"The activation {self} fails on a [B, {channels}, H, W] input: {type(error).__name__}: {error}. "
+                "Mend its code or its arguments."
+            ) from error
         return module
 
 
@@ -70,7 +87,7 @@ ActivationFactory = Callable[[int], nn.Module]
 def parse_rules(text: str) -> tuple[Rule, ...]:
     """Rules from a comma-separated list. Where several match a site, the last wins."""
     rules = []
-    for item in re.findall(r"(?:\([^()]*\)|[^,])+", text):
+    for item in _items(text):
         targeted = re.fullmatch(r"([^=(]*)=(.*)", item, re.DOTALL)
         target, activation = targeted.groups() if targeted else ("*", item)
         rules.append(Rule(target.strip(), parse_activation(activation)))
@@ -81,7 +98,7 @@ def parse_rules(text: str) -> tuple[Rule, ...]:
 
 def parse_activation(text: str) -> Activation:
     """Read `hardswish`, `leaky_relu(0.2)` or `nn.LeakyReLU(0.1)`. The text is parsed, never evaluated."""
-    parts = re.fullmatch(r"((?:torch\.)?nn\.)?([\w-]+)\s*(\(.*\))?", text.strip(), re.DOTALL)
+    parts = re.fullmatch(r"((?:torch\.)?nn\.(?:modules\.activation\.)?)?([\w-]+)\s*(\(.*\))?", text.strip(), re.DOTALL)
     unreadable = DetlabError(
         f"Cannot read the activation '{text.strip()[:80]}'. Write a name with plain values, such as leaky_relu(0.2)."
     )
@@ -94,7 +111,7 @@ def parse_activation(text: str) -> Activation:
             raise unreadable
         positional = [_literal(value) for value in node.args]
         keywords = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
-    except (SyntaxError, ValueError, TypeError):
+    except (SyntaxError, ValueError, TypeError, RecursionError):
         raise unreadable from None
 
     name = ACTIVATIONS.find(spelling.replace("-", "_"))
@@ -118,7 +135,19 @@ def activation_of(class_name: str, attributes: Mapping[str, Any]) -> Activation:
     return Activation(name, bind(name, ACTIVATIONS[name], (), keywords))
 
 
+def _items(text: str) -> list[str]:
+    """The parts of `text` between the commas that are outside all parentheses."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item for item in items if item.strip()]
+
+
 def _literal(node: ast.expr) -> Any:
-    if isinstance(node, ast.Name):
-        return {"true": True, "false": False}.get(node.id, node.id)
-    return ast.literal_eval(node)
+    if (text := ast.unparse(node)) in CONSTANTS:
+        return CONSTANTS[text]
+    return text if isinstance(node, ast.Name) else ast.literal_eval(node)

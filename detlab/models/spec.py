@@ -166,7 +166,7 @@ def _resolve_row(row: Row, region: str, earlier: list[Layer], scale: Scale | Non
     repeats = scale.repeats(row.repeats) if scale else row.repeats
     takes_repeats = "repeats" in parameters
     arguments = bind(block, BLOCKS[block], (), written | ({"repeats": repeats} if takes_repeats else {}))
-    if scale and "out" in arguments:
+    if scale and isinstance(arguments.get("out"), int):
         arguments["out"] = scale.channels(arguments["out"])
 
     names = {"previous": len(earlier) - 1, "image": IMAGE} | {a.name: a.index for a in earlier if a.name}

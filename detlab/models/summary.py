@@ -70,8 +70,6 @@ def summarise(model: Detector, imgsz: int = 640) -> Summary:
     if not 1 <= imgsz <= MAX_IMGSZ:
         raise DetlabError(f"--imgsz is {imgsz}. Give a side of 1 to {MAX_IMGSZ} pixels.")
     imgsz += -imgsz % model.stride
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        copy.deepcopy(model).to("meta").eval()(torch.empty(1, 3, imgsz, imgsz, device="meta"))
 
     activations = model.site_activations()
     layers = []
@@ -83,8 +81,24 @@ def summarise(model: Detector, imgsz: int = 640) -> Summary:
         layers.append(LayerSummary(*place, shape, count_parameters(module), inside))
 
     sites = Counter(site.activation.name for site in model.sites().values())
-    gflops = counter.get_total_flops() / 1e9
+    gflops = _count_flops(model, imgsz) / 1e9
     return Summary(model.spec.source, model.spec.classes, imgsz, count_parameters(model), gflops, dict(sites), layers)
+
+
+def _count_flops(model: Detector, imgsz: int) -> int:
+    shapes_only = copy.deepcopy(model).to("meta").eval()
+    for site in shapes_only.sites().values():
+        if not count_parameters(site):  # it has nothing to count, and a user's own may need values
+            site.function = nn.Identity()
+    try:
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            shapes_only(torch.empty(1, 3, imgsz, imgsz, device="meta"))
+    except Exception as error:
+        raise DetlabError(
+            f"{model.spec.source}: its work cannot be counted at {imgsz} px: {error}. Your own blocks and activations "
+            "must keep their tensors as parameters or buffers, and not read their values into Python."
+        ) from error
+    return counter.get_total_flops()
 
 
 def count_parameters(module: nn.Module) -> int:

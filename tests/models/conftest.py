@@ -8,6 +8,7 @@ from torch import nn
 
 from detlab.models.activations import ACTIVATIONS
 from detlab.models.blocks.registry import BLOCKS
+from detlab.utils.console import log
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +69,14 @@ def settle():
         return images[:2]
 
     return run
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    """The warnings that are logged."""
+    messages = []
+    monkeypatch.setattr(log, "warning", messages.append)
+    return messages
 
 
 @pytest.fixture

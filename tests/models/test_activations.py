@@ -71,6 +71,7 @@ def test_frelu_is_the_larger_of_a_pixel_and_a_mix_of_its_neighbours():
     [
         ("Swish", "silu"),
         ("torch.nn.SiLU(inplace=True)", "silu"),
+        ("torch.nn.modules.activation.Mish()", "mish"),
         ("leaky_relu", "leaky_relu(negative_slope=0.1)"),
         ("leaky-relu(2e-1)", "leaky_relu(negative_slope=0.2)"),
         ("nn.LeakyReLU(0.1, True)", "leaky_relu(negative_slope=0.1)"),

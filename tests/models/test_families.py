@@ -48,7 +48,7 @@ class Probe(nn.Module):
 
 
 @pytest.fixture
-def probed(scratch_registries):
+def probed(scratch_registries, warned):
     """Builds a model with the probe, and runs it: the model, and the nonlinear functions that ran."""
     detlab.register_activation("probe")(Probe)
 
@@ -57,6 +57,7 @@ def probed(scratch_registries):
         with Calls() as calls, torch.no_grad():
             model(torch.zeros(1, 3, model.stride, model.stride))
         assert {site.function.runs for site in model.sites().values()} == {1}
+        assert not warned
         return model, calls.counts
 
     return run

@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 
 import pytest
@@ -6,7 +7,10 @@ import torch
 
 import detlab
 from detlab.cli.main import main
+from detlab.models.curves import curve
 from detlab.models.plugins import load_plugins, loaded_plugin_files
+from detlab.models.sites import parse_activation
+from detlab.models.summary import summarise
 from detlab.models.weights import load_weights, save_weights
 from detlab.utils.errors import DetlabError
 
@@ -110,6 +114,9 @@ def test_installed_packages_are_found_by_entry_point(plugin, tmp_path, monkeypat
         ("x = 1\n1 / 0", "line 2: the plug-in failed: ZeroDivisionError"),
         ("def", "SyntaxError"),
         ("import detlab\ndetlab.register_activation('ReLU')(lambda x: x)", "'ReLU' is taken"),
+        ("import detlab\n@detlab.register_activation\ndef f(x): return x", "line 2.*Give the activation a name"),
+        ("import detlab\n@detlab.register_block\ndef f(): pass", "line 2.*Give the block a name"),
+        ("import detlab\n@detlab.register_block('F')\ndef f(out: 'Nope'): pass", "line 2.*NameError"),
         (None, "no such Python file"),
     ],
 )
@@ -120,8 +127,108 @@ def test_a_broken_plugin_is_named(content, message, tmp_path):
         load_plugins([tmp_path / "broken.py"])
 
 
-def test_a_block_that_misstates_its_channels_is_named(small, write_model):
-    detlab.register_block("Widen")(lambda channels: torch.nn.Conv2d(channels, 99, 1))
-    small["neck"].insert(0, {"block": "Widen"})
-    with pytest.raises(DetlabError, match=r"layer 2 \(Widen\): it gives 99 channels"):
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        (lambda channels: torch.nn.Conv2d(channels, 99, 1), "it gives 99 channels"),
+        (lambda channels: torch.nn.Conv(channels), "AttributeError"),
+        (lambda: None, "it must give an nn.Module, not NoneType"),
+        (lambda: torch.nn.MaxPool2d(1, return_indices=True), "it gives a tuple, not a tensor"),
+    ],
+)
+def test_a_faulty_block_is_named(block, message, small, write_model):
+    detlab.register_block("Mine")(block)
+    small["neck"].insert(0, {"block": "Mine"})
+    with pytest.raises(DetlabError, match=rf"layer 2 \(Mine\): {message}"):
         detlab.build_model(write_model(small))
+
+
+class Mixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.gain = torch.nn.SiLU(), torch.ones(1)
+
+    def fuse(self, first, second):
+        return first * self.gain + second
+
+    def forward(self, x):
+        return self.fuse(self.act(x), x.relu())
+
+
+@pytest.fixture
+def mixed(small, write_model, warned):
+    detlab.register_block("Mixer")(Mixer)
+    small["neck"].insert(0, {"block": "Mixer"})
+    return detlab.build_model(write_model(small), act="mish").eval()
+
+
+def test_activations_outside_sites_get_a_warning(mixed, warned):
+    assert len(warned) == 1
+    assert "layer 2 (Mixer): its code runs relu, silu, which --act cannot change" in warned[0]
+
+
+def test_a_blocks_own_method_called_fuse_is_left_alone(mixed):
+    images = torch.rand(1, 3, 8, 8)
+    torch.testing.assert_close(mixed.decode(mixed.fused()(images)), mixed.decode(mixed(images)))
+
+
+def test_a_tensor_that_cannot_follow_the_model_is_explained(mixed):
+    with pytest.raises(DetlabError, match="parameters or buffers"):
+        summarise(mixed)
+
+
+def sloped(slope: float):
+    return torch.nn.LeakyReLU(slope)
+
+
+def clipped(x, bounds: tuple[float, float] = (0, 1), floor=-math.inf):
+    return x.clamp(*bounds).clamp(min=floor)
+
+
+def masked(x):
+    x[x < 0] *= 0.5
+    return x
+
+
+@pytest.mark.parametrize(
+    ("definition", "arguments", "values", "slopes"),
+    [
+        (torch.abs, "", [2, 3], [-1, 1]),
+        (torch.nn.Hardtanh(-5, 1), "", [-2, 1], [1, 0]),
+        (sloped, "(0.25)", [-0.5, 3], [0.25, 1]),
+        (clipped, "((-1, 4))", [-1, 3], [0, 1]),
+        (masked, "", [-1, 3], [0.5, 1]),
+        (lambda x: (x > 0).to(x.dtype), "", [0, 1], [0, 0]),
+    ],
+)
+def test_every_form_of_activation_is_drawn_counted_and_reloaded(
+    definition, arguments, values, slopes, small, write_model, tmp_path
+):
+    detlab.register_activation("mine")(definition)
+    drawn = curve(parse_activation(f"mine{arguments}"), torch.tensor([-2.0, 3.0]))
+    assert [line.tolist() for line in drawn] == [values, slopes]
+    model = detlab.build_model(write_model(small), act=f"mine{arguments}, stem=relu")
+    assert summarise(model, 8).sites == {"mine": 13, "relu": 1}
+    save_weights(tmp_path / "w.safetensors", model)
+    assert load_weights(tmp_path / "w.safetensors").site_activations() == model.site_activations()
+
+
+def with_a_tensor(x, scale: torch.Tensor):
+    return x * scale
+
+
+@pytest.mark.parametrize(
+    ("definition", "arguments", "message"),
+    [
+        (lambda x: torch.nope(x), "", "mine fails .*AttributeError"),
+        (lambda x: None, "", "a tensor of its input's shape"),
+        (lambda x: x.mean(1, keepdim=True), "", "a tensor of its input's shape"),
+        (lambda channels: None, "", "must give an nn.Module"),
+        (lambda x, scale=1.0: scale * x, "(wide)", "scale is 'wide'"),
+        (with_a_tensor, "(1)", "scale cannot be set from text"),
+    ],
+)
+def test_a_faulty_activation_is_named(definition, arguments, message, small, write_model):
+    detlab.register_activation("mine")(definition)
+    with pytest.raises(DetlabError, match=message):
+        detlab.build_model(write_model(small), act=f"mine{arguments}")

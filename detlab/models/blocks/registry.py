@@ -44,6 +44,7 @@ def register_block(name: str) -> Callable[[Registered], Registered]:
     A block with another rule sets the attribute `output` to its own `(channels, stride factor)`, or to a list of
     those if it gives a list of maps. `side_multiple` is a number of cells that its input's sides must be multiples of.
     """
+    BLOCKS.check_names(name)
 
     def register(block: Registered) -> Registered:
         BLOCKS.add(block, name)

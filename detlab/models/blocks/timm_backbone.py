@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from detlab.models.blocks.registry import register_block
-from detlab.models.sites import Activation, ActivationFactory, Site, activation_of
+from detlab.models.sites import FUNCTIONS, Activation, ActivationFactory, Site, activation_of
 from detlab.utils.errors import DetlabError, suggest
 
 ModelName = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # not `hf-hub:…`, which would download without being asked
 ACTIVATION_MODULES = ("torch.nn.modules.activation", "timm.layers.activations")
 NOT_SITES = ("sigmoid", "softmax", "attention")  # gates and attention, which also live there
-FUNCTIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish")
 
 
 @register_block("Timm")
