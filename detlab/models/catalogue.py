@@ -35,6 +35,8 @@ def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     if scale is None and standard and document.get("scales"):
         scale = standard[2]
     if is_foreign(document):
+        if standard:  # Ultralytics applies its rules for the letter even to a file without scales
+            document["scale"] = standard[2]
         return resolve(translate(document, str(model), scale), str(model))
     return resolve(document, str(model), scale)
 

@@ -56,9 +56,10 @@ MODULES: dict[str, tuple[Any, ...]] = {  # their name: our block, then our name 
     "nn.ConvTranspose2d": ("ConvTranspose", "out", "kernel", "factor", Only(0)),
     "nn.MaxPool2d": ("MaxPool", "kernel", "stride", "padding"),
     "nn.ZeroPad2d": ("Pad", "sides"),
-    "Detect": ("Detect", "unused", "anchors"),
-    "v10Detect": ("Detect", "unused"),
+    "Detect": ("Detect", "nc", "anchors"),
+    "v10Detect": ("Detect", "nc"),
 }
+NAMESAKES = ("ConvTranspose",)  # modules of theirs that are not our blocks of the same name
 OTHER_TASKS = {  # by a part of the head's name
     "Segment": "segmentation",
     "Pose": "pose",
@@ -167,8 +168,10 @@ class _Translator:
         for position, (name, value) in enumerate(zip(names, values, strict=False), start=1):
             if isinstance(name, Only) and value != name.value:
                 raise DetlabError(f"detlab builds {row.module} only with {name.value} as its argument {position}.")
-            if not isinstance(name, Only) and name != "unused" and value is not None:
+            if not isinstance(name, Only) and name != "unused" and (value is not None or name == "act"):
                 named[name] = value
+        if row.module in ("Detect", "v10Detect") and (classes := named.pop("nc", self.file.nc)) != self.file.nc:
+            raise DetlabError(f"{row.module} is given {classes!r} classes, but `nc` is {self.file.nc}. Write nc there.")
         if isinstance(act := named.pop("act", True), str):
             named["activation"] = act
         elif not act:
@@ -219,7 +222,7 @@ class _Translator:
 
 def _registered(module: str) -> tuple[str, ...]:
     """A block of the user's own takes the row's arguments in the order of its parameters."""
-    if module not in BLOCKS:
+    if module not in BLOCKS or module in NAMESAKES:
         advice = suggest(module, MODULES, most=len(MODULES))
         raise DetlabError(f"detlab has no module '{module}'. {advice} Add your own with --plugin FILE.py.")
     return module, *(name for name in parameters_of(BLOCKS[module]) if name not in (*SUPPLIED, "repeats"))

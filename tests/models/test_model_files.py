@@ -73,10 +73,12 @@ def test_mistakes_name_the_file_the_layer_and_the_remedy(path, value, message, s
         (["activaton"], "nn.ReLU()", "Did you mean 'activation'"),
         (["activation"], "exec('1')", "Unknown activation 'exec'"),
         (["head", 0, 2], "C3TR", "layer 3: detlab has no module 'C3TR'"),
+        (["head", 0, 2], "ConvTranspose", "layer 3: detlab has no module 'ConvTranspose'"),
         (["head", 0, 2], "print('x')", "layer 3: detlab has no module"),
         (["head", 0, 0], 9, r"layer 3 .*earlier layers are 0 to 2"),
         (["head", 0], [-1, 1, "C3"], r"layer 3: expected a row of \[from"),
         (["head", 0, 3], [64, True, 4], "builds C3 only with 1 as its argument 3"),
+        (["head", 1, 3], [5, "anchors"], "layer 4: Detect is given 5 classes, but `nc` is 2"),
         (["head", 1, 2], "Pose", "Pose is a head for pose"),
         (["anchors"], [[8, 8, 12, 20]], "needs 2 lists"),
         (["anchors"], None, "anchors"),
@@ -107,6 +109,18 @@ def test_an_activation_in_a_row_is_honoured(small, write_model):
     theirs = build_model(write_model(changed(FOREIGN, ["backbone", 0, 3], [20, 6, 2, 2, 1, 1, "nn.ReLU()"])))
     for model in (ours, theirs):
         assert [site for site, name in model.site_activations().items() if name != "silu"] == ["model.0.act"]
+
+
+@pytest.mark.parametrize("act", [False, None, "None"])
+def test_a_foreign_row_without_an_activation_is_linear(act, write_model):
+    spec = load_spec(write_model(changed(FOREIGN, ["backbone", 0, 3], [20, 6, 2, 2, 1, 1, act])))
+    assert spec.layers[0].arguments["linear"]
+
+
+@pytest.mark.parametrize(("name", "c3k"), [("yolo11m-mine.yaml", True), ("yolo11s.yaml", False), ("mine.yaml", False)])
+def test_the_letter_in_a_name_counts_in_a_foreign_file_without_scales(name, c3k, write_model):
+    document = {"backbone": [[-1, 1, "C3k2", [16, False]]], "head": [[[0], 1, "Detect", ["nc"]]]}
+    assert load_spec(write_model(document, name)).layers[0].arguments["c3k"] == c3k
 
 
 def test_a_saved_file_is_the_same_network(write_model, tmp_path):
