@@ -30,7 +30,7 @@ def read_pickle(path: Path) -> Any:
         raise DetlabError(f"{path}: no such file. detlab downloads no weights; give the path of a file that you have.")
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [(type(name.rpartition(".")[2], (Record,), {}), name) for name in names]
+        stand_ins: list[Any] = [Record, *((_stand_in(name), name) for name in names)]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damaged bytes can raise anything
@@ -38,6 +38,12 @@ def read_pickle(path: Path) -> Any:
             f"{path}: damaged, cut short, or not a plain checkpoint of PyTorch 1.6 or later. "
             "Nothing in it was run. Copy it again from its source."
         ) from error
+
+
+def _stand_in(name: str) -> Any:
+    if name == "dill._dill._load_type":  # gives a class. Ultralytics 8.0 to 8.2 saved with dill where it was installed.
+        return lambda _: Record
+    return type(name.rpartition(".")[2], (Record,), {})
 
 
 def modules_of(root: Record) -> dict[str, Record]:

@@ -70,9 +70,12 @@ def transfer(source: Detector, target: Detector) -> list[str]:
 def _class_origins(source: Detector, target: Detector) -> dict[int, int]:
     """For each class of `target` that `source` knows, its index there."""
     if source.class_names and target.class_names:
-        known = {name.casefold(): index for index, name in enumerate(source.class_names)}
-        names = (name.casefold() for name in target.class_names)
-        return {index: known[name] for index, name in enumerate(names) if name in known}
+        if source.class_names == target.class_names:  # even if two classes share a name
+            return {index: index for index in range(target.spec.classes)}
+        folded = {name.casefold(): index for index, name in enumerate(source.class_names)}
+        exact = {name: index for index, name in enumerate(source.class_names)}
+        names = enumerate(target.class_names)
+        return {index: exact.get(name, folded[name.casefold()]) for index, name in names if name.casefold() in folded}
     return {index: index for index in range(target.spec.classes) if source.spec.classes == target.spec.classes}
 
 

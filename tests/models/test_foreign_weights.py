@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -116,6 +117,67 @@ def test_a_bias_before_batch_norm_is_folded_in(build_peer, settle, tmp_path):
     assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
 
 
+@pytest.mark.parametrize(("name", "nms_free"), [(None, False), ("yolov10n", True), ("yolo26n", False)])
+def test_a_fused_file_gives_the_outputs_of_the_branch_that_it_kept(
+    name, nms_free, build_peer, settle, tmp_path, warned
+):
+    peer = build_peer(name)
+    images = settle(peer)
+    expected = peer_outputs(peer, images, "one2one" if nms_free else "one2many")
+    peer.model[-1].end2end = nms_free
+    model = load_weights(save(peer.fuse(verbose=False), tmp_path / "peer.pt"))
+    assert model.head.nms_free == nms_free
+    assert "saved fused" in warned[0]
+    for variant in (model, model.fused()):
+        torch.testing.assert_close(variant.decode(variant(images)), expected, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(variant.decode(variant(images))[1], expected[1], rtol=1e-4, atol=0)
+
+
+def test_another_batch_norm_epsilon_is_kept(build_peer, settle, tmp_path):
+    peer = build_peer(None)
+    peer.model[1].bn.eps = 1e-5
+    images = settle(peer)
+    assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({3: "d", 0: "a", 2: "c", 1: "b"}, tuple("abcd")),
+        ({"1": "b", "0": "a", "2": "c", "3": 4}, tuple("abc4")),
+        (list("dcba"), tuple("dcba")),
+        (dict(enumerate("abcd", start=1)), None),
+    ],
+)
+def test_class_names_follow_their_indices(names, expected, build_peer, tmp_path):
+    peer = build_peer(None)
+    peer.names = names
+    assert load_weights(save(peer, tmp_path / "peer.pt")).class_names == expected
+
+
+def test_a_file_that_dill_wrote_loads(build_peer, tmp_path, monkeypatch):
+    """dill writes a set as `_load_type("set")([...])`."""
+
+    def _load_type(name):
+        raise AssertionError("it was run")
+
+    class Call:
+        def __init__(self, function, argument):
+            self.call = function, (argument,)
+
+        def __call__(self):
+            pass
+
+        def __reduce__(self):
+            return self.call
+
+    _load_type.__module__, _load_type.__qualname__ = "dill._dill", "_load_type"
+    for module in ("dill", "dill._dill"):
+        monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(_load_type=_load_type))
+    path = save(build_peer(None), tmp_path / "peer.pt", seen=Call(Call(_load_type, "set"), []))
+    assert load_weights(path).spec.classes == 4
+
+
 def test_half_precision_loads_without_the_peer(build_peer, tmp_path):
     path = save(build_peer(None).half(), tmp_path / "peer.pt")
     program = "import sys; sys.modules['ultralytics'] = None; from detlab.cli.main import main; exit(main())"
@@ -131,6 +193,8 @@ def test_half_precision_loads_without_the_peer(build_peer, tmp_path):
         (lambda peer: peer.yaml.update(nc=5), "has the shape"),
         (lambda peer: setattr(peer.model[1], "act", nn.Softsign()), r"model\.1\.act: Unknown activation 'Softsign'"),
         (lambda peer: setattr(peer.model[12], "act", nn.ReLU()), r"differ from its own YAML at model\.12"),
+        (lambda peer: setattr(peer.model[12].conv, "dilation", (1, 1)), r"own YAML at model\.12\.conv\.dilation"),
+        (lambda peer: setattr(peer.model[9].m[0], "add", False), r"own YAML at model\.9\.m\.0\.add"),
         (lambda peer: peer.yaml["head"][-1].__setitem__(2, "Segment"), "Segment is a head for segmentation"),
         (lambda peer: peer.yaml["head"].append(peer.yaml["head"]), "contain themselves"),
         (lambda peer: peer.model[1]._modules.update(loop=peer), "contain themselves"),

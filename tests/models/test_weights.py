@@ -75,6 +75,15 @@ def test_classes_are_matched_by_name_and_the_rest_are_reset(names, named, settle
     assert {name.rpartition(".")[0] for name in reset} == (outputs if "x" in names else set())
 
 
+@pytest.mark.parametrize(("before", "after", "order"), [("aAb", "Aba", [1, 2, 0]), ("aab", "aab", [0, 1, 2])])
+def test_classes_with_alike_names_keep_their_own_outputs(before, after, order, named, settle):
+    source, target = named(before, seed=1), named(after)
+    images = settle(source, side=16)
+    assert transfer(source, target) == []
+    old, new = (model.decode(model(images))[1] for model in (source, target))
+    torch.testing.assert_close(new, old[..., order], rtol=1e-5, atol=0)
+
+
 def test_a_class_branch_of_another_width_is_reset(small, write_model):
     source, target = (build_model(write_model(small), nc=classes, seed=classes) for classes in (80, 2))
     reset = transfer(source, target)
