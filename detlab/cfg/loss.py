@@ -16,13 +16,13 @@ class Loss(Schema):
     """The gain of the class term."""
     dfl: NonNegativeFloat = 1.5
     """The gain of the distribution focal term, or of the L1 term in a head with one bin."""
-    top_k: int = Field(10, ge=1, le=100)
+    top_k: int = Field(default=10, ge=1, le=100)
     """The anchors that each box picks."""
     alpha: NonNegativeFloat = 0.5
     """The power of the class score in an anchor's alignment."""
     beta: PositiveFloat = 6.0
     """The power of the overlap in an anchor's alignment."""
-    one_to_one_top_k: int = Field(7, ge=1, le=100)
+    one_to_one_top_k: int = Field(default=7, ge=1, le=100)
     """The anchors that each box picks in an NMS-free branch, before it keeps the best."""
     one_to_many: tuple[Share, Share] = (0.8, 0.1)
     """The one-to-many branch's share of an end-to-end head's loss, at the start of the run and at its end."""

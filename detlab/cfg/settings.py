@@ -44,9 +44,9 @@ class Augment(Schema):
     """Zoom by 1 ± this. `auto` is up to 0.5, and less in a short run."""
     translate: Fraction = 0.1
     """Shift by ± this share of the side."""
-    degrees: float = Field(0.0, ge=0, le=180)
+    degrees: float = Field(default=0.0, ge=0, le=180)
     """Rotate by ± this."""
-    shear: float = Field(0.0, ge=0, lt=45)
+    shear: float = Field(default=0.0, ge=0, lt=45)
     """Shear by ± this many degrees."""
     flip_horizontal: Fraction = 0.5
     """The chance of swapping left and right."""
@@ -129,7 +129,7 @@ class Settings(Schema):
     """Where it ends, as a share of `lr`."""
     ema: BelowOne = 0.0
     """The decay of the moving average of the weights. With 0 there is none."""
-    bn_momentum: float = Field(0.1, gt=0, le=1)
+    bn_momentum: float = Field(default=0.1, gt=0, le=1)
     """The share of each batch in BatchNorm's running statistics."""
     sync_bn: bool = False
     """With several ranks, normalise by the whole batch, and not by each rank's part of it."""

@@ -15,11 +15,11 @@ MOST_CANDIDATES = 30_000  # that NMS looks at, unless `max_detections` calls for
 
 
 class Thresholds(Schema):
-    conf: float = Field(0.001, ge=0, le=1)
+    conf: float = Field(default=0.001, ge=0, le=1)
     """The score that a detection must exceed."""
-    iou: float = Field(0.7, ge=0, le=1)
+    iou: float = Field(default=0.7, ge=0, le=1)
     """The overlap above which the weaker of two boxes of a class is suppressed."""
-    max_detections: int = Field(300, ge=1)
+    max_detections: int = Field(default=300, ge=1)
     multi_label: bool = True
     """Whether one box may be reported for several classes."""
 

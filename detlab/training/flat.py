@@ -37,7 +37,7 @@ class FlatModel:
     """Turns a model's trainable parameters and running statistics into views of `values`, channels last."""
 
     def __init__(self, model: Detector) -> None:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         roles = _roles(model, trainable)
         names = sorted(trainable, key=lambda name: (roles[name], trainable[name].shape[:1], trainable[name].numel()))
