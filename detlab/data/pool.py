@@ -1,5 +1,6 @@
 """Decoded training images, side by side in one uint8 tensor on the device."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from detlab.data.images import read_image
 GREY = 114
 BLANK = 0  # the slot that holds no image
 MARGIN = 2  # of grey, so that a window on an image can have a grey border on every side
+MOST_PINNED_BYTES = 2**31  # a block's worth. Torch rounds pinned memory up to a power of two, and keeps it.
 
 
 class Sample(NamedTuple):
@@ -52,8 +54,10 @@ class Pool:
     def fill(
         cls, images: NDArray[np.int64], read: Callable[[int], Sample], size: int, device: torch.device, workers: int
     ) -> Self:
-        side = size + MARGIN
-        pixels = torch.empty((len(images) + 1, side, side, 3), dtype=torch.uint8, pin_memory=device.type == "cuda")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # a new thread starts on GPU 0, and would take memory there
+        side, pinned = size + MARGIN, device.type == "cuda" and pool_bytes(len(images), size) <= MOST_PINNED_BYTES
+        pixels = torch.empty((len(images) + 1, side, side, 3), dtype=torch.uint8, pin_memory=pinned)
         squares, sizes = pixels.numpy(), np.zeros((len(images) + 1, 2), np.int64)
         squares[BLANK] = GREY
 
@@ -81,7 +85,14 @@ def _send(pixels: Tensor, device: torch.device) -> Tensor:
     """Copy to a GPU on a stream of its own, so that training goes on meanwhile."""
     if device.type != "cuda":
         return pixels.to(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
+    with torch.cuda.stream(_copying_stream(device)):
         pixels = pixels.to(device)
     pixels.record_stream(torch.cuda.default_stream(device))
     return pixels
+
+
+@functools.cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, as memory freed on a stream serves no other. Torch hands out the same 32 streams of each priority
+    in turn, so a priority of its own keeps it from being the stream that a graph is captured on."""
+    return torch.cuda.Stream(device, priority=-1)

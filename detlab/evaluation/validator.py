@@ -17,7 +17,7 @@ from detlab.evaluation.records import Detections, GroundTruth
 from detlab.utils import ranks
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import cache_budget
+from detlab.utils.devices import cache_budget, timing_kernels
 from detlab.utils.errors import DetlabError
 
 
@@ -39,14 +39,15 @@ class Validator:
         room = max(thresholds.max_detections, 2 * int(np.diff(dataset.offsets).max()))
         self.thresholds = thresholds.model_copy(update={"max_detections": room})
         keep = keep and pool_bytes(len(dataset), imgsz) <= cache_budget(torch.device("cpu")) // 2
-        self._picture = functools.cache(self._read) if keep else self._read
+        read = functools.partial(_read_picture, dataset, imgsz)  # a cached method would outlive the validator
+        self._picture = functools.cache(read) if keep else read
 
     def detections(self, network: Network, batch: int | None = None) -> Detections:
         """Several ranks share out the batches of one process, and each gets all the detections."""
         labels = match_classes(network, self.dataset)
         batches = self._batches(network, batch or default_batch(network.device, self.imgsz))[ranks.mine()]
         found: dict[int, Found] = {}
-        with ThreadPoolExecutor(self.workers) as threads, progress_bar("Validating") as show:
+        with ThreadPoolExecutor(self.workers) as threads, timing_kernels(False), progress_bar("Validating") as show:
             coming = threads.map(self._picture, batches[0] if batches else [])
             for done, (images, following) in enumerate(zip(batches, [*batches[1:], []], strict=False), start=1):
                 pictures, coming = list(coming), threads.map(self._picture, following)
@@ -59,10 +60,6 @@ class Validator:
         owners = np.repeat(np.arange(len(ordered)), [len(each.scores) for each in ordered])
         detections = Detections(owners, labels[classes], xyxy_to_xywh(boxes).round(3), scores.round(7))
         return detections.select(detections.labels >= 0)
-
-    def _read(self, image: int) -> Picture:
-        width, height = self.dataset.sizes[image].tolist()
-        return Picture(read_image(self.dataset.path(image), self.imgsz), (width, height))
 
     def _batches(self, network: Network, batch: int) -> list[list[int]]:
         by_size = defaultdict(list)
@@ -92,6 +89,11 @@ def match_classes(network: Network, dataset: Dataset) -> NDArray[np.int64]:
     if unknown:
         log.warning(f"The model has no class named {', '.join(unknown[:20])}. Such objects count as missed.")
     return labels
+
+
+def _read_picture(dataset: Dataset, imgsz: int, image: int) -> Picture:
+    width, height = dataset.sizes[image].tolist()
+    return Picture(read_image(dataset.path(image), imgsz), (width, height))
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,7 @@
 """The step as a CUDA graph: one launch, where the eager step makes about two thousand."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -51,9 +52,10 @@ class CapturedStep:
         def eager() -> None:
             self.step(images, targets, numbers, update)
 
+        expected = self._changes(eager, before)  # first, as the graph will hold the memory of a step for good
         try:
             replay = self._record(eager)
-            if not all(map(_agree, self._changes(replay, before), self._changes(eager, before))):
+            if not all(map(_agree, self._changes(replay, before), expected)):
                 raise RuntimeError("its replay differs from the eager step")
             self._replays[update] = replay
         except RuntimeError as error:
@@ -73,17 +75,23 @@ class CapturedStep:
         run()
         return [(tensor - start).nan_to_num_(0, 0, 0) for tensor, start in zip(watched, starts, strict=True)]
 
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        """Graphs share their memory only if they are captured on one stream."""
+        return torch.cuda.Stream()
+
     def _record_graph(self, run: Replay) -> Replay:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(WARM_UP_STEPS):
+        main, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):  # around the capture too, which stays on its stream when it fails
+            try:
+                for _ in range(WARM_UP_STEPS):
+                    run()
+            finally:
+                main.wait_stream(self._side)
+            # The loader's thread goes on allocating and copying meanwhile, which the default error mode forbids.
+            with torch.cuda.graph(graph, self._memory_pool, self._side, capture_error_mode="thread_local"):
                 run()
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        # The loader's thread goes on allocating and copying meanwhile, which the default error mode forbids.
-        with torch.cuda.graph(graph, self._memory_pool, side, capture_error_mode="thread_local"):
-            run()
         self._memory_pool = graph.pool()  # type: ignore[assignment]
         return graph.replay
 

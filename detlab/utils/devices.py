@@ -50,7 +50,11 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    """A GPU's counts what torch holds idle from earlier work. The host's is shared by the ranks on this machine."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def cache_budget(device: torch.device) -> int:
@@ -73,15 +77,23 @@ def synchronise(device: torch.device) -> None:
 @contextmanager
 def working_on(device: torch.device, threads: int) -> Iterator[None]:
     """Set torch's current device, its thread count and cuDNN's choice of kernels by timing, for a while."""
-    before = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    before = torch.get_num_threads()
     torch.set_num_threads(threads)
-    torch.backends.cudnn.benchmark = True
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
+        with timing_kernels(True), torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
             yield
     finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cudnn.benchmark = before[1]
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def timing_kernels(wanted: bool) -> Iterator[None]:
+    """Whether cuDNN tries all its kernels on each new shape. That repays only where a shape comes many times."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @contextmanager

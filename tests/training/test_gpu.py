@@ -91,3 +91,12 @@ def test_a_captured_run_resumes_and_learns(tiny, shapes, tmp_path, monkeypatch, 
     assert detlab.val(result.weights, shapes, device="cpu").metrics["AP"] == pytest.approx(
         result.metrics["AP"], abs=0.02
     )
+
+
+def test_a_capture_that_cuda_refuses_leaves_training_on_its_stream(make_step):
+    step, arguments = make_step("cuda")
+    step.objective.model.register_forward_pre_hook(lambda model, inputs: inputs[0].cpu().cuda())
+    captured = CapturedStep(step)
+    captured(*arguments(0))
+    assert captured.failed and step.updates == 1
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
