@@ -9,13 +9,17 @@ from detlab.cfg.loader import differences
 from detlab.cfg.settings import INCIDENTAL
 from detlab.cfg.yaml_files import read_yaml
 from detlab.evaluation.scoring import PREDICTIONS_FILE
+from detlab.training.results import DIVERGED
 from detlab.utils.errors import DetlabError
 
 
 def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
-    """Runs whose settings differ only in the seed, or in what is incidental, are one arm. Arms keep their order."""
+    """Runs whose settings differ only in the seed, or in what is incidental, are one arm. Arms keep their order.
+
+    A run that diverged is None.
+    """
     configs: list[dict[str, Any]] = []
-    arms: list[dict[int, Path | None]] = []
+    arms: list[dict[int, Path]] = []
     for folder in folders:
         seed, config = _read_run(folder)
         if config not in configs:
@@ -25,7 +29,11 @@ def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
         if seed in runs:
             raise DetlabError(f"{folder}: has the settings and the seed ({seed}) of {runs[seed]}. Leave one out.")
         runs[seed] = folder
-    return dict(zip(_numbered([_arm_name(config, configs) for config in configs]), arms, strict=True))
+    names = _numbered([_arm_name(config, configs) for config in configs])
+    return {
+        name: {seed: None if (folder / DIVERGED).is_file() else folder for seed, folder in runs.items()}
+        for name, runs in zip(names, arms, strict=True)
+    }
 
 
 def distinct_names(files: Sequence[Path]) -> list[str]:
@@ -42,12 +50,12 @@ def _read_run(folder: Path) -> tuple[int, dict[str, Any]]:
             f"{folder}: not a run folder, as it has no {path.name}. "
             "Give the folders that `train` wrote, or give results files with --gt and --detections."
         )
-    if not (folder / PREDICTIONS_FILE).is_file():
+    if not any((folder / name).is_file() for name in (PREDICTIONS_FILE, DIVERGED)):
         raise DetlabError(f"{folder}: has no {PREDICTIONS_FILE}, so the run did not finish. Continue it with --resume.")
     config = read_yaml(path)
     if not isinstance(seed := config.pop("seed", 0), int):
         raise DetlabError(f"{path}: seed is {seed!r}. It must be a whole number.")
-    return seed, {str(key): value for key, value in config.items() if key not in INCIDENTAL}
+    return seed, {str(key): value for key, value in config.items() if key not in (*INCIDENTAL, "val_every")}
 
 
 def _arm_name(config: Mapping[str, Any], configs: Sequence[Mapping[str, Any]]) -> str:

@@ -15,7 +15,7 @@ from detlab.utils.files import read_bytes
 
 RECORD, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
 COSTS, BUDGET, TABLES, FIGURES = "costs.json", "budget.json", "tables", "figures"
-DIAGNOSTICS, INT8, DIVERGED, LOG = "diagnostics.json", "int8.json", "diverged.txt", "train.log"  # in a run's folder
+DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a run's folder
 
 Content = TypeVar("Content")
 

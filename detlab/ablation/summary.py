@@ -16,10 +16,10 @@ from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, DIVERGED, INT8, REPORT, SUMMARY, read_json
+from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY, read_json
 from detlab.ablation.work import Run
 from detlab.training.plan import Plan
-from detlab.training.results import RESULT, TrainResult, read_result
+from detlab.training.results import DIVERGED, RESULT, TrainResult, read_result
 from detlab.training.run_folder import ENVIRONMENT
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import to_json

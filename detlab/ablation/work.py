@@ -12,11 +12,11 @@ from detlab.ablation.arms import Reader
 from detlab.ablation.costs import Costs, measure_costs, steps_in_budget
 from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
-from detlab.ablation.study_folder import DIAGNOSTICS, DIVERGED, INT8, LOG, read_json
+from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG, read_json
 from detlab.cfg.settings import Settings
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
-from detlab.training.results import read_result
+from detlab.training.results import DIVERGED, read_result
 from detlab.training.trainer import fit
 from detlab.utils.console import log
 from detlab.utils.devices import working_on

@@ -11,6 +11,7 @@ from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
 
 RESULT, LAST, BEST = "metrics.json", "last.safetensors", "best.safetensors"
+DIVERGED = "diverged.txt"  # in place of a result, in a run of a study
 
 
 @dataclass(frozen=True, kw_only=True)

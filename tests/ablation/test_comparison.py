@@ -95,10 +95,17 @@ def test_runs_pair_by_seed_and_a_spare_one_is_noted(make_run):
 
 
 def test_folders_are_grouped_and_named_by_their_settings(make_run):
-    runs = [make_run("silu", 0), make_run("relu", 0), make_run("silu", 1, workers=8, device="cuda")]
+    runs = [make_run("silu", 0), make_run("relu", 0), make_run("silu", 1, workers=8, device="cuda", val_every=2)]
     assert [(arm.name, len(arm.runs)) for arm in compare(runs, draws=20).arms] == [("silu", 2), ("relu", 1)]
     names = [arm.name for arm in compare([*runs, make_run("relu", 0, lr=0.1)], draws=20).arms]
     assert names == ["act=silu lr=0.01", "act=relu lr=0.01", "act=relu lr=0.1"]
+
+
+def test_the_folder_of_a_diverged_run_counts_as_that(make_run):
+    runs = [make_run(act, seed) for act in ("silu", "relu") for seed in range(2)]
+    (runs[-1] / "predictions.json").rename(runs[-1] / "diverged.txt")
+    arm = compare(runs, draws=20).arms[1]
+    assert (arm.verdict, arm.AP, len(arm.runs)) == ("diverged", None, 2)
 
 
 def test_results_files_are_compared_over_images_alone(make_run, tmp_path, capsys):
