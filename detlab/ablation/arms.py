@@ -11,6 +11,7 @@ from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.data.readers import Data
 from detlab.training.plan import Plan, load_data, make_plan
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import absolute
 
 LEAST_POINTS, MOST_POINTS = 5, 20  # on a learning curve
 NAMES = ("data", "model", "scale", "act", "weights", "recipe")  # what these name is in a plan's identity
@@ -23,7 +24,7 @@ def data_reader() -> Reader:
     read: dict[tuple[Path, bool, bool], Data] = {}
 
     def reader(settings: Settings) -> Data:
-        key = settings.data.resolve(), settings.skip_bad, settings.allow_overlap
+        key = absolute(settings.data), settings.skip_bad, settings.allow_overlap
         if key not in read:
             read[key] = load_data(settings)
         return read[key]
@@ -31,11 +32,11 @@ def data_reader() -> Reader:
     return reader
 
 
-def plan_arm(name: str, options: Options, shared: Options, read: Reader) -> Plan:
+def plan_arm(name: str, options: Options, shared: Options, read: Reader, *, remote: bool = False) -> Plan:
     """The arm's plan for seed 0, with `shared` on top of its own options."""
     try:
         settings = load_settings(merge(options, shared | {"seed": 0}))
-        plan = make_plan(settings, read(settings))
+        plan = make_plan(settings, read(settings), remote=remote)
     except DetlabError as error:
         raise DetlabError(f"Arm '{name}': {error}") from error
     if settings.val_every != "auto":
@@ -51,6 +52,8 @@ def steps_of(plan: Plan) -> int:
 
 def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
     (baseline_name, baseline), *_ = plans.items()
+    if baseline.data.splits["val"].crowd.all():
+        raise DetlabError(f"{baseline.settings.data}: the validation split has no box, so there is no AP to compare.")
     seen: list[tuple[str, dict[str, Any]]] = []
     for name, plan in plans.items():
         if plan.identity["val images or labels"] != baseline.identity["val images or labels"]:

@@ -77,7 +77,9 @@ class _Runner:
         """With `steps` in place of a time."""
         plans = {}
         for name, options in self.arms.items():
-            plans[name] = plan = plan_arm(name, options, self._shared(options, steps), self.read)
+            plans[name] = plan = plan_arm(
+                name, options, self._shared(options, steps), self.read, remote=self.on_cluster
+            )
             if options.get("batch") == "auto":
                 self.record.batch = int(plan.settings.batch)
         refuse_incomparable(plans)

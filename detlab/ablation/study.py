@@ -17,6 +17,7 @@ from detlab.cfg.units import Duration, seconds
 from detlab.cfg.yaml_files import read_yaml
 from detlab.models.curves import list_activations
 from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.files import absolute
 
 MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
 DISTINCT_FORMS = {"swish_beta": "swish_beta(learnable=true)"}  # of activations whose defaults make them another
@@ -170,6 +171,6 @@ def _applied(options: Options, changes: Options, arm: str) -> Options:
 
 def _absolute(options: Options) -> Options:
     """A model or a recipe is a path only where there is such a file."""
-    paths = {key: Path(str(options[key])).expanduser() for key in PATHS if options.get(key)}
+    paths = {key: absolute(str(options[key])) for key in PATHS if options.get(key)}
     meant = {key: path for key, path in paths.items() if key in ("data", "weights") or path.is_file()}
-    return options | {key: str(path.resolve()) for key, path in meant.items()}
+    return options | {key: str(path) for key, path in meant.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detlab.cfg.loader import gather_options, load_settings, merge, read_options
-from detlab.cfg.settings import Settings
+from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.models.plugins import load_plugins
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
@@ -39,7 +39,8 @@ def train(
         if out is None:
             raise DetlabError("--resume continues the run in --out. Give that run's folder.")
         if Path(out, CONFIG).is_file():
-            given = merge(read_options(Path(out, CONFIG)), given)
+            decided = {key: value for key, value in given.items() if value != "auto" or key in INCIDENTAL}
+            given = merge(read_options(Path(out, CONFIG)), decided)  # what `auto` came to holds for the whole run
         elif "data" not in given:
             raise DetlabError(f"{out} holds no run to resume: it has no {CONFIG}.")
     settings = load_settings(given)
@@ -55,6 +56,9 @@ def _on_several_devices(settings: Settings, out: str | Path | None, resume: bool
     from detlab.training.launch import launch
 
     devices = [choose_device(name) for name in settings.device.split(",")]
+    gpus = {device for device in devices if device.type == "cuda"}
+    if gpus and len(gpus) < len(devices):
+        raise DetlabError(f"--device {settings.device}: name each GPU once, and no CPU beside them, as in 0,1.")
     if settings.batch != "auto" and settings.batch % len(devices):
         raise DetlabError(f"--batch {settings.batch} is shared by {len(devices)} devices. Give a multiple of that.")
     return launch(settings, Path(out) if out else new_folder("train"), resume=resume, started=started)

@@ -17,6 +17,7 @@ from detlab.models.plugins import loaded_plugin_files
 from detlab.training.interrupts import how_to_continue, noted_signals
 from detlab.training.results import TrainResult, read_result
 from detlab.utils.errors import DetlabError, StoppedError
+from detlab.utils.files import absolute
 
 LOOPBACK = "127.0.0.1"
 
@@ -24,6 +25,7 @@ LOOPBACK = "127.0.0.1"
 def launch(settings: Settings, folder: Path, *, resume: bool, started: float) -> TrainResult:
     """Run `detlab train` once for each device that the settings list."""
     count = len(settings.device.split(","))
+    settings = settings.model_copy(update={"data": absolute(settings.data)})  # or `.` would be beside the config file
     if settings.threads == "auto":
         settings = settings.model_copy(update={"threads": max(torch.get_num_threads() // count, 1)})
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what went wrong

@@ -53,6 +53,7 @@ def explained_out_of_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise DetlabError(
-                f"Out of memory. What was saved is intact, and --resume continues it. {REMEDY}"
+                "Out of memory. What was saved is intact: free some memory and --resume, "
+                "or start a new run with a lower --batch or --imgsz."
             ) from error
         raise

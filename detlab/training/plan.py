@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
-from detlab.utils.files import to_json
+from detlab.utils.files import absolute, to_json
 from detlab.utils.tensor_files import digest
 
 DEFAULT_MODEL, DEFAULT_IMGSZ, DEFAULT_EPOCHS = "yolov8n", 640, 100
@@ -43,6 +44,7 @@ class Plan:
     model: Detector
     device: torch.device
     phases: list[Phase]
+    source: str | None  # a digest of the weights that it starts from
 
     @property
     def batches(self) -> int:
@@ -59,6 +61,7 @@ class Plan:
             **{f"{name} images or labels": split.fingerprint() for name, split in self.data.splits.items()},
             "network": hashlib.sha256(to_json(network)).hexdigest()[:16],
             "initial weights": digest(weights),
+            **({"content of --weights": self.source} if self.source else {}),
         }
 
 
@@ -69,34 +72,35 @@ def load_data(settings: Settings) -> Data:
     return data
 
 
-def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = False) -> Plan:
+def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = False, remote: bool = False) -> Plan:
     """Every mistake that can be found before the first step is raised here. Nothing is written.
 
     For `swapping`, the model keeps the classes of its weights, where it would take the data's.
+    A `remote` run need not fit this machine's memory.
     """
     device = choose_device(settings.device)
     if settings.optimizer not in OPTIMISERS:
         raise DetlabError(f"Unknown optimizer '{settings.optimizer}'. {suggest(settings.optimizer, OPTIMISERS)}")
     if settings.augment.albumentations:
         ExtraTransforms(settings.augment.albumentations)
+    if settings.tensorboard and not find_spec("tensorboard"):
+        raise DetlabError("TensorBoard is not installed. Run: pip install 'detlab[tensorboard]'")
     data = data or load_data(settings)
-    train = data.splits["train"]
-    model = _make_model(settings, train, swapping)
-    settings = _resolve(settings, model, data, device)
+    train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
+    model = _make_model(settings, source, train, swapping)
+    settings = _resolve(settings, model, data, device, remote)
 
-    sides = _box_sides(train, int(settings.imgsz))
-    weight = (
-        1 / np.bincount(train.labels[~train.crowd])[train.labels[~train.crowd]]
-    )  # each class counts alike, as in AP
+    sides, labels = _box_sides(train, int(settings.imgsz)), train.labels[~train.crowd]
+    weight = 1 / np.bincount(labels)[labels]  # each class counts alike, as in AP
     small = np.quantile(np.sqrt(sides.prod(axis=1)), 0.25, weights=weight, method="inverted_cdf")
     least_size = max(LEAST_OBJECT_SIDE / small * int(settings.imgsz), LEAST_SIZE)
-    return Plan(settings, data, model, device, phases(settings, model.stride, least_size))
+    sizes = phases(settings, model.stride, least_size)
+    return Plan(settings, data, model, device, sizes, digest(source.state_dict()) if source else None)
 
 
-def _make_model(settings: Settings, train: Dataset, swapping: bool) -> Detector:
+def _make_model(settings: Settings, source: Detector | None, train: Dataset, swapping: bool) -> Detector:
     if train.crowd.all():
         raise DetlabError(f"{settings.data}: the training split has no box to learn from.")
-    source = load_weights(settings.weights) if settings.weights else None
     if source and not settings.model and settings.scale:
         raise DetlabError("--scale needs --model: the network in --weights has one size only.")
     spec = source.spec if source and not settings.model else load_spec(settings.model or DEFAULT_MODEL, settings.scale)
@@ -130,7 +134,7 @@ def _more(names: list[str], shown: int) -> str:
     return f" and {len(names) - shown} more." if len(names) > shown else "." * bool(names)
 
 
-def _resolve(settings: Settings, model: Detector, data: Data, device: torch.device) -> Settings:
+def _resolve(settings: Settings, model: Detector, data: Data, device: torch.device, remote: bool) -> Settings:
     """Replace each `auto`, and make paths absolute, so that the settings repeat the run from anywhere."""
 
     def choose(**values: Any) -> None:
@@ -147,7 +151,8 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
         raise DetlabError(
             f"--batch {batch} is the batch of all {ranks.count()} ranks together. Give a multiple of that."
         )
-    refuse_too_large(image_bytes * batch // ranks.count(), device)
+    if not remote:
+        refuse_too_large(image_bytes * batch // ranks.count(), device)
 
     epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
     settings = settings.model_copy(update={"epochs": epochs})
@@ -155,7 +160,7 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
     choose(**by_length)
     choose(val_every=math.ceil(10 * len(data.splits["val"]) / images))
 
-    paths = {"data": settings.data.resolve(), "weights": settings.weights and settings.weights.resolve()}
+    paths = {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
     model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
     names = {"model": model_name and _findable(model_name), "recipe": settings.recipe}
     if settings.recipe not in shipped("recipes"):
@@ -165,7 +170,7 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
 
 def _findable(name: str) -> str:
     path = Path(name)
-    return str(path.resolve()) if path.is_file() or path.parent != Path() else name
+    return str(absolute(path)) if path.is_file() or path.parent != Path() else name
 
 
 def _box_sides(dataset: Dataset, imgsz: int) -> NDArray[np.float64]:

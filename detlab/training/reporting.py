@@ -13,7 +13,6 @@ from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import describe
 from detlab.utils.drawing import Tile, colour, figure, save_sheet
-from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_bytes
 
 Row = dict[str, Any]
@@ -51,10 +50,8 @@ def write_history(path: Path, history: list[Row]) -> None:
 
 class TensorBoard:
     def __init__(self, folder: Path, first_step: int) -> None:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise DetlabError("TensorBoard is not installed. Run: pip install 'detlab[tensorboard]'") from error
+        from torch.utils.tensorboard import SummaryWriter
+
         self._writer = SummaryWriter(str(folder), purge_step=first_step + 1)
 
     def add(self, row: Row) -> None:

@@ -10,6 +10,11 @@ import msgspec
 from detlab.utils.errors import DetlabError
 
 
+def absolute(path: Path | str) -> Path:
+    """The path as it holds from any working folder. Links stay: a file's name and its neighbours have meaning."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
 def read_bytes(path: Path, *, limit: int) -> bytes:
     """The content of a file of at most `limit` bytes."""
     try:

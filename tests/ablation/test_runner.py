@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import detlab
+from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable
 from detlab.ablation.study import read_study
 from detlab.cli.main import main
 from detlab.data.demo import write_shapes
@@ -159,3 +160,19 @@ def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys
     assert all(name in printed for name in ("silu", "leaky_relu", "hardswish"))
     assert printed.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
     assert (tmp_path / "report.html").is_file()
+
+
+def test_a_study_without_validation_boxes_is_refused_before_it_trains(small):
+    plan = plan_arm("a", {key: small[key] for key in small.keys() - {"draws"}}, {}, data_reader())
+    plan.data.splits["val"].crowd[:] = True
+    with pytest.raises(DetlabError, match="no AP to compare"):
+        refuse_incomparable({"a": plan})
+
+
+def test_a_study_for_a_cluster_need_not_fit_the_login_node(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("detlab.training.memory.free_memory", lambda device: 1000)
+    monkeypatch.setattr("detlab.ablation.runner.require_slurm", lambda: None)
+    monkeypatch.setattr("detlab.ablation.runner.Cluster.submit", lambda self, pieces: None)
+    with pytest.raises(DetlabError, match="A batch needs over"):
+        detlab.ablate(acts=["silu", "relu"], out=tmp_path, **small)
+    assert detlab.ablate(acts=["silu", "relu"], executor="slurm", detach=True, out=tmp_path, **small).runs == 6
