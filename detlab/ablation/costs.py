@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from detlab.ablation.int8 import onnx_networks
-from detlab.ablation.probes import spread_sample
 from detlab.cfg.units import seconds
+from detlab.data.probes import spread_sample
 from detlab.deploy.latency import latencies
 from detlab.evaluation.inference import Network, TorchNetwork
 from detlab.models.summary import summarise
@@ -103,6 +103,7 @@ def _cost(plan: Plan, timed: list[Latency]) -> Cost:
     imgsz = int(plan.settings.imgsz)
     with _rehearsal(plan) as trainer:
         state = sum(tensor.nbytes for tensor in trainer.step.state().values())
+        trainer.step(*_inputs(trainer, imgsz))  # cuDNN's trials take memory, but only for the first arm
         peak = state + peak_bytes(lambda: trainer.step(*_inputs(trainer, imgsz)), plan.device)
         speed = int(plan.settings.batch) / _step_seconds(trainer, imgsz)
     network = summarise(plan.model, imgsz)

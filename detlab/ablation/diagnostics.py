@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from detlab.ablation.probes import spread_sample
 from detlab.cfg.settings import Augment
 from detlab.data.loader import Batch, Loader
+from detlab.data.probes import spread_sample
 from detlab.models.detector import Detector
 from detlab.models.sites import Site
 from detlab.training.losses.objective import DetectionObjective

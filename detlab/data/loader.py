@@ -34,6 +34,7 @@ class Loader:
     """Cuts each epoch's order into blocks of about a thousand images, within which mosaics find their partners.
 
     A dataset that fits stays on the device. A larger one is decoded a block ahead. The batches are the same.
+    With `short_waits`, no more than a block is ever decoded at once.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Loader:
         seed: int,
         device: torch.device,
         workers: int,
+        short_waits: bool = False,
     ) -> None:
         self.dataset, self.augment, self.batch_size, self.seed = dataset, augment.at_strength(), batch, seed
         self.device, self.workers = device, workers
@@ -56,8 +58,11 @@ class Loader:
         blocks = max(round(self.batches / block_batches), 1)
         self._block_starts = np.arange(blocks + 1) * self.batches // blocks
         self._extra = ExtraTransforms(augment.albumentations) if augment.albumentations else None
-        self._resident = not self._extra and pool_bytes(len(dataset), imgsz) <= cache_budget(device)
-        self._fits_host = not self._resident and pool_bytes(len(dataset), imgsz) <= cache_budget(torch.device("cpu"))
+        fits_host, fits_device = (
+            pool_bytes(len(dataset), imgsz) <= cache_budget(place) for place in (torch.device("cpu"), device)
+        )
+        self._resident = fits_host and fits_device and not self._extra and not (short_waits and blocks > 1)
+        self._host_keeps = fits_host and not self._resident
         self._pools: dict[tuple[int, int], Future[Pool]] = {}  # by size, and by block counted from the run's start
         self._ahead = ThreadPoolExecutor(1)
         self._order = functools.lru_cache(2)(self._order_of)
@@ -121,4 +126,4 @@ class Loader:
 
     def _reader_at(self, size: int) -> Callable[[int], Sample]:
         read = functools.partial(read_sample, self.dataset, size=size)
-        return functools.cache(read) if self._fits_host else read
+        return functools.cache(read) if self._host_keeps else read

@@ -36,7 +36,6 @@ class Length:
         self._progress = np.array([0, *(phase.until for phase in sizes)])
         costs = np.cumsum([0, *(np.diff(self._progress) * [phase.size**2 for phase in sizes])])
         self._work = costs / costs[-1]
-        self.cost = costs[-1] / sizes[-1].size ** 2  # of an average step, against one at full size
 
     def progress(self, position: Position) -> float:
         """In the middle of the coming step."""

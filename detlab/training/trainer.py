@@ -22,6 +22,7 @@ from detlab.models.weights import save_weights
 from detlab.training import reporting, run_folder
 from detlab.training.batch_norm import training_copy
 from detlab.training.capture import CapturedStep
+from detlab.training.ending import Ending
 from detlab.training.interrupts import how_to_continue, noted_signals
 from detlab.training.length import Length, Position
 from detlab.training.losses.objective import DetectionObjective, Objective
@@ -70,10 +71,18 @@ class Trainer:
         train, val = plan.data.splits["train"], plan.data.splits["val"]
         imgsz, batch, workers = int(settings.imgsz), int(settings.batch), int(settings.workers)
         self.loader = Loader(
-            train, settings.augment, batch=batch, imgsz=imgsz, seed=settings.seed, device=plan.device, workers=workers
+            train,
+            settings.augment,
+            batch=batch,
+            imgsz=imgsz,
+            seed=settings.seed,
+            device=plan.device,
+            workers=workers,
+            short_waits=bool(settings.time),
         )
         self.validator = Validator(val, imgsz, workers=workers, keep=True)
         self.length = Length(settings, plan.batches, plan.phases, started)
+        self.ending = Ending(self.validator, settings.plots)
 
         self.model = training_copy(plan.model, settings, plan.device)
         loss = objective(self.model) if objective else DetectionObjective(self.model, settings.loss)
@@ -95,14 +104,14 @@ class Trainer:
         self.writes = ranks.index() == 0
         self.board = reporting.TensorBoard(folder, self.position.step) if settings.tensorboard and self.writes else None
         self.validation: tuple[Detections, Scores] | None = None
-        self._image_seconds = 0.0  # that a step takes for one image at full size
-        self._validation_seconds = self._saving_seconds = 0.0
         self._saved_at = time.time()
 
     def run(self) -> TrainResult:
         reporting.log_plan(self.plan, self.folder)
         position = self.position
         with closing(self.loader), noted_signals() as signals, progress_bar("Training") as show:
+            if self.settings.time:
+                self.ending.rehearse(TorchNetwork(self._scored_model(), self.plan.device))
             self.length.start(position)
             while position.work < 1:
                 moment = self._train_batch()
@@ -111,7 +120,7 @@ class Trainer:
                 if epoch_ended:
                     self._end_epoch(moment)
                 unsaved = time.time() - self._saved_at
-                due = unsaved > (self._saving_seconds / SAVING_SHARE if epoch_ended else LONGEST_UNSAVED)
+                due = unsaved > (self.ending.saving_seconds / SAVING_SHARE if epoch_ended else LONGEST_UNSAVED)
                 if ranks.count() > 1 and position.step % CHECK_EVERY and not epoch_ended:
                     continue  # ranks must agree to stop, and asking costs time
                 stop = max(ranks.gather(max(signals, default=0)))
@@ -143,11 +152,10 @@ class Trainer:
         took, waited = time.perf_counter() - began, self.loader.waited - waited
         position.training_seconds += took
         position.waiting_seconds += waited
-        image_seconds = (took - waited) / int(settings.batch) * (int(settings.imgsz) / moment.size) ** 2
-        self._image_seconds += (image_seconds - self._image_seconds) * (0.2 if self._image_seconds else 1)
+        self.ending.step_seconds.append(took)
         if position.step == 0 and settings.plots and self.writes:
             reporting.plot_batch(self.folder / "batch.jpg", batch, self.loader.dataset.classes)
-        self.length.advance(position, reserve=self._seconds_to_finish())
+        self.length.advance(position, reserve=self.ending.seconds())
         return moment
 
     def _end_epoch(self, moment: Moment) -> None:
@@ -156,13 +164,13 @@ class Trainer:
         *sums, count = ranks.mean(self.step.loss_sums).tolist()
         self.step.loss_sums.zero_()
         self._refuse_divergence(finished and self.step.skipped.item() > self.step.updates.item())
-        affordable = not settings.time or self.length.budget - position.seconds > 3 * self._seconds_to_finish()
+        affordable = not settings.time or self.length.budget - position.seconds > 3 * self.ending.seconds()
         due = finished or (epoch % int(settings.val_every) == 0 and ranks.gather(affordable)[0])
         metrics = self._validate().metrics if due else {}
 
         before = position.history[-1] if position.history else {"step": 0, "training_seconds": 0, "waiting_seconds": 0}
         took = position.training_seconds - before["training_seconds"]
-        row = {"epoch": epoch, "step": position.step, "imgsz": moment.size, "lr": moment.numbers.rate}
+        row: reporting.Row = {"epoch": epoch, "step": position.step, "imgsz": moment.size, "lr": moment.numbers.rate}
         terms = zip(self.step.objective.terms, sums, strict=True)
         row |= {f"loss/{term}": total / count if count else None for term, total in terms}
         row |= {"AP": metrics.get("AP"), "AP50": metrics.get("AP50"), "skipped_steps": int(self.step.skipped)}
@@ -184,7 +192,7 @@ class Trainer:
         if (ap := scores.metrics["AP"] or 0.0) >= self.position.best_ap:
             self.position.best_ap = ap
             ranks.on_first(lambda: save_weights(self.folder / BEST, model))
-        self._validation_seconds = time.time() - began
+        self.ending.validation_seconds = time.time() - began
         return scores
 
     def _scored_model(self) -> Detector:
@@ -201,7 +209,7 @@ class Trainer:
         began = time.time()
         ranks.on_first(write)
         self._saved_at = time.time()
-        self._saving_seconds = self._saved_at - began
+        self.ending.saving_seconds = self._saved_at - began
 
     def _finish(self) -> TrainResult:
         """The result is written last: a folder that has it is complete."""
@@ -224,12 +232,12 @@ class Trainer:
             batches=f"{int(self.checksum) % 2**64:016x}",
         )
         write_json(self.folder / RESULT, result)
+        if settings.time and (result.seconds > self.length.budget or result.steps == 1):
+            log.warning(
+                f"--time {settings.time} was too short: the run took {result.seconds:,.0f} s, "
+                f"{position.training_seconds:,.0f} of them training. Give more time, or a smaller --imgsz."
+            )
         return result
-
-    def _seconds_to_finish(self) -> float:
-        """For the last validation, the files and the plots. Inference takes about a third of a step's time."""
-        validation = self._validation_seconds or len(self.validator.dataset) * (self._image_seconds / 3 + 0.003)
-        return 1.3 * validation + len(self.validator.dataset) * 0.002 + (4 if self.settings.plots else 1.5)
 
     def _refuse_divergence(self, diverged: bool) -> None:
         if diverged:

@@ -10,10 +10,10 @@ import detlab
 from detlab.ablation.arms import data_reader, plan_arm
 from detlab.ablation.costs import peak_bytes
 from detlab.ablation.diagnostics import diagnose, site_shares
-from detlab.ablation.probes import spread_sample
 from detlab.ablation.progress import seconds_left
 from detlab.ablation.summary import Band
 from detlab.ablation.work import Run
+from detlab.data.probes import spread_sample
 from detlab.training.schedule import Phase
 
 

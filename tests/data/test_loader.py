@@ -153,3 +153,11 @@ def test_a_third_of_a_turn_takes_red_to_green():
 def test_a_bad_transform_is_named(rectangles, item, message):
     with pytest.raises(DetlabError, match=message):
         make(rectangles, albumentations=[item]).batch(0, 64)
+
+
+def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, monkeypatch):
+    monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
+    options = {"batch": 4, "imgsz": 64, "seed": 0, "device": torch.device("cpu"), "workers": 1}
+    whole, blocks = (Loader(rectangles, Augment(), short_waits=short, **options) for short in (False, True))
+    assert same(whole.batch(0, 64), blocks.batch(0, 64))
+    assert len(blocks._pool(0, 64).images) < len(whole._pool(0, 64).images) == len(rectangles)

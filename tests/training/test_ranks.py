@@ -76,3 +76,17 @@ def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(tiny, tmp_path):
 def test_the_batch_must_divide_among_the_devices(tiny, tmp_path):
     with pytest.raises(detlab.DetlabError, match="Give a multiple"):
         detlab.train(**tiny | {"device": "cpu,cpu,cpu"}, out=tmp_path)
+
+
+@pytest.mark.parametrize("device", ["0,0", "0,cpu"])
+def test_each_rank_needs_a_gpu_of_its_own(tiny, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(detlab.DetlabError, match="name each GPU once"):
+        detlab.train(**tiny | {"device": device}, out=tmp_path)
+
+
+def test_two_devices_train_by_the_clock_on_the_working_folder(tiny, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(shapes.parent)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+    options = {"data": ".", "device": "cpu,cpu", "epochs": None, "time": "1s"}  # its one validation batch is rank 0's
+    assert detlab.train(**tiny | options, out=tmp_path).steps == 1

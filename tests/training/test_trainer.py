@@ -1,18 +1,25 @@
 import csv
+import itertools
 import json
 import shutil
 import signal
 import socket
+import sys
 from contextlib import redirect_stdout
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detlab
-from detlab.training import length, trainer
+from detlab.data.demo import write_shapes
+from detlab.evaluation import validator
+from detlab.training import ending, length, trainer
 from detlab.utils.errors import DetlabError, DivergedError, StoppedError
 
 
@@ -119,23 +126,86 @@ def test_fine_tuning_on_other_classes_keeps_frozen_layers(learnt, tiny, shapes, 
         assert torch.equal(tensor, before[name]) == (int(name.split(".")[1]) < 4), name
 
 
-def test_a_time_budget_runs_the_whole_schedule(tiny, tmp_path, monkeypatch):
-    class Clock:
-        """Each step takes a second."""
+@pytest.fixture
+def by_the_clock(tiny, tmp_path, monkeypatch):
+    """Trains for a `time` on a made-up clock, which only steps and validated images move. Start-up took 10 seconds."""
 
-        now = 1000.0
-        time = perf_counter = staticmethod(lambda: Clock.now)
+    def train(*, first_step=1, step=1, image=0, **options):
+        clock = SimpleNamespace(now=1000.0)
+        clock.time = clock.perf_counter = lambda: clock.now
+        steps, detect = itertools.chain([first_step], itertools.repeat(step)), validator.detect
 
-    def slow_checksum(batch):
-        Clock.now += 1
-        return 0
+        def slow_checksum(batch):
+            clock.now += next(steps)
+            return 0
 
-    for module in (length, trainer):
-        monkeypatch.setattr(module, "time", Clock)
-    monkeypatch.setattr(trainer, "_checksum", slow_checksum)
-    result = detlab.train(**tiny | {"epochs": None}, time="40s", started=990, lr=0.01, out=tmp_path)
+        def slow_detect(network, pictures, *others):
+            clock.now += image * len(pictures)
+            return detect(network, pictures, *others)
+
+        for module in (ending, length, trainer):
+            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(trainer, "_checksum", slow_checksum)
+        monkeypatch.setattr(validator, "detect", slow_detect)
+        monkeypatch.setattr(ending, "default_batch", lambda device, imgsz: 1)
+        return detlab.train(**tiny | {"epochs": None} | options, started=990, lr=0.01, out=tmp_path / "run")
+
+    return train
+
+
+def test_a_time_budget_runs_the_whole_schedule(by_the_clock, capsys):
+    result = by_the_clock(time="40s")
     assert 35 < result.seconds <= 40 and 24 <= result.steps < 30
-    assert float(rows(tmp_path)[-1]["lr"]) < 0.001
+    assert float(rows(result.folder)[-1]["lr"]) < 0.001 and "too short" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "pace", [{"first_step": 25, "step": 2}, {"first_step": 11, "step": 11}, {"step": 2, "image": 0.5}]
+)
+def test_a_time_budget_is_used_and_kept_whatever_is_slow(by_the_clock, tmp_path, pace):
+    data = write_shapes(tmp_path / "data", train=24, val=40, size=64)
+    result = by_the_clock(time="85s", data=data, **pace)
+    assert 70 < result.seconds <= 85
+
+
+def test_a_budget_that_start_up_has_used_is_reported(by_the_clock, capsys):
+    assert by_the_clock(time="5s").steps == 1
+    assert "--time 5s was too short: the run took 11 s" in capsys.readouterr().err
+
+
+def test_resuming_refuses_starting_weights_that_have_changed(learnt, tiny, tmp_path, monkeypatch):
+    weights = shutil.copy(learnt.weights, tmp_path / "start.safetensors")
+    other = detlab.train(**tiny, out=tmp_path / "other").weights
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        detlab.train(**tiny, weights=weights, freeze="backbone", out=tmp_path / "run")
+    shutil.copy(other, weights)
+    with pytest.raises(DetlabError, match="content of --weights changed"):
+        detlab.train(resume=True, out=tmp_path / "run")
+
+
+def test_the_same_command_resumes_with_what_auto_came_to(tiny, tmp_path, monkeypatch):
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        detlab.train(**tiny | {"batch": "auto", "amp": "off"}, out=tmp_path)
+    monkeypatch.setattr("detlab.training.plan.fitting_batch", lambda *_: 4)
+    assert detlab.train(**tiny | {"batch": "auto", "amp": "auto"}, resume=True, out=tmp_path).steps == 4
+
+
+def test_data_in_the_home_folder_and_behind_a_link_is_found_again(tiny, shapes, tmp_path, monkeypatch):
+    link = shutil.copytree(shapes.parent, tmp_path / "data") / "data.yaml"
+    link.write_text("train: images/train\nval: images/val\nnames: [a, b, c]\n")
+    link.symlink_to(link.rename(tmp_path / "blob"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    first = detlab.train(**tiny | {"data": "~/data/data.yaml"}, out=tmp_path / "run")
+    assert detlab.train(resume=True, out=tmp_path / "run") == first
+
+
+def test_a_missing_tensorboard_leaves_the_folder_free(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(DetlabError, match="TensorBoard is not installed"):
+        detlab.train(**tiny, tensorboard=True, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_run_that_keeps_diverging_stops(tiny, tmp_path):
@@ -159,3 +229,31 @@ def test_nothing_opens_a_connection(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *arguments: attempts.append(arguments))
     result = detlab.train(**tiny, set={"augment.albumentations": [{"Blur": {"p": 0.5}}]}, out=tmp_path)
     assert not attempts and json.loads((tmp_path / "metrics.json").read_text())["metrics"] == result.metrics
+
+
+def test_validation_does_not_time_kernels_for_each_of_its_shapes(tiny, tmp_path):
+    seen = set()
+    detlab.register_activation("watching")(lambda x: seen.add((x.is_inference(), torch.backends.cudnn.benchmark)) or x)
+    detlab.train(**tiny, act="watching", out=tmp_path)
+    assert {(False, True), (True, False)} <= seen and (True, True) not in seen
+
+
+@pytest.mark.parametrize(
+    ("size", "boxes", "classes", "batch"),
+    [((64, 64), [1], 1, 1), ((4000, 40), [2, 0, 0], 2, 2), ((64, 64), [3, 3], 1000, 8), ((256, 256), [3000], 1, 1)],
+)
+def test_data_at_the_edges_trains(tiny, tmp_path, size, boxes, classes, batch):
+    """`boxes` has a count for each image of a split."""
+    random = np.random.default_rng(0)
+    for split, (image, count) in itertools.product(("train", "val"), enumerate(boxes)):
+        for kind in ("images", "labels"):
+            (tmp_path / kind / split).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(255, size=(*size[::-1], 3), dtype=np.uint8)).save(
+            tmp_path / "images" / split / f"{image}.png"
+        )
+        lines = (f"{classes - 1} {x} {y} 0.1 0.1\n" for x, y in random.uniform(0.1, 0.9, (count, 2)))
+        (tmp_path / "labels" / split / f"{image}.txt").write_text("".join(lines))
+    names = [f"c{index}" for index in range(classes)]
+    (data := tmp_path / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}\n")
+    result = detlab.train(**tiny | {"data": data, "batch": batch}, out=tmp_path / "run")
+    assert result.skipped_steps == 0 and result.metrics == detlab.val(result.weights, data, device="cpu").metrics
