@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from detlab.api.networks import DEFAULT_IMGSZ, open_network
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
@@ -17,6 +19,7 @@ from detlab.deploy.sources import Frame, Item, Source, count_frames, find_items,
 from detlab.evaluation.inference import default_batch
 from detlab.evaluation.postprocess import Thresholds
 from detlab.utils.console import log, progress_bar
+from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import new_folder
 
@@ -116,7 +119,7 @@ def predict(
         unreadable.append(printable(str(error)))
         log.warning(unreadable[-1])
 
-    with ExitStack() as stack:
+    with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
         if folder:
             from detlab.deploy.prediction_files import writing
 

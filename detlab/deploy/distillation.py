@@ -13,7 +13,7 @@ from detlab.training.losses.targets import Targets
 FINEST_STRIDE = 8  # finer features cost most to compare, and matter least
 ANCHORS = 256  # of an image: those to which either network gives the highest scores
 SMALLEST_SIDE = 4  # pixels added to a box's sides, so that tiny boxes do not rule the box term
-FEATURE_GAIN, SCORE_GAIN, BOX_GAIN = 1.0, 1.0, 2.0
+FEATURE_GAIN, SCORE_GAIN, BOX_GAIN = 2.0, 3.0, 2.0
 
 
 class Distillation:
@@ -76,15 +76,17 @@ def _variance(x: Tensor) -> Tensor:
 def _detection_errors(boxes: Tensor, scores: Tensor, wanted_boxes: Tensor, wanted_scores: Tensor) -> Tensor:
     """[2] for scores [B, A, C] and boxes [B, A, 4], each relative to the teacher's total score.
 
-    Scores are compared by their square roots, since AP also depends on the order of the low ones.
+    Scores are compared by their fourth roots. The many low ones then count, and they are all that keeps a class
+    alive which the images seldom show.
     """
     interest = torch.maximum(scores.detach().amax(dim=-1), wanted_scores.amax(dim=-1))
     chosen = interest.topk(min(ANCHORS, interest.shape[1]), sorted=False).indices[..., None]
     boxes, scores, wanted_boxes, wanted_scores = (
         dense.take_along_dim(chosen, dim=1) for dense in (boxes, scores, wanted_boxes, wanted_scores)
     )
-    score_errors = ((scores + 1e-6).sqrt() - (wanted_scores + 1e-6).sqrt()).square()
+    roots, wanted_roots = ((each + 1e-6).sqrt().sqrt() for each in (scores, wanted_scores))
+    score_error = (roots - wanted_roots).square().sum() / (wanted_roots.square().sum() + 1)
     sides = (wanted_boxes[..., 2:] - wanted_boxes[..., :2]).abs().repeat(1, 1, 2) + SMALLEST_SIDE
     weights = wanted_scores.amax(dim=-1)
     box_errors = ((boxes - wanted_boxes).abs() / sides).mean(dim=-1) * weights
-    return torch.stack([score_errors.sum() / (wanted_scores.sum() + 1), box_errors.sum() / (weights.sum() + 1)])
+    return torch.stack([score_error, box_errors.sum() / (weights.sum() + 1)])

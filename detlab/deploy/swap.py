@@ -4,9 +4,9 @@ import copy
 import math
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 import torch
@@ -115,8 +115,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
             **vars(scores[kept]),
             weights=folder / LAST,
             kept=kept,
-            stages={stage: each.metrics["AP"] for stage, each in scores.items()}
-            | ({} if trained else {"distilled": None}),
+            stages={stage: scores[stage].metrics["AP"] if stage in scores else None for stage in get_args(Stage)},
             changed_sites=plan.changed_sites,
             sites=len(plan.model.sites()),
             latency_ms={"before": before, "after": after},
@@ -141,9 +140,7 @@ def _aligned(plan: SwapPlan) -> Detector:
 def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
     """None if it diverges."""
     try:
-        return fit(
-            plan, folder, resume=True, started=started, objective=lambda model: Distillation(model, plan.original)
-        )
+        return fit(plan, folder, resume=True, started=started, objective=partial(Distillation, original=plan.original))
     except DivergedError as error:
         log.warning(str(error))
         return None

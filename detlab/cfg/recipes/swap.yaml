@@ -1,7 +1,7 @@
 # What `detlab swap` starts from: many small, gentle steps at one image size.
 steps: 2000
 batch: 8
-lr: 0.002
+lr: 0.001
 momentum: 0.9
 adamw_ratio: 0.3
 weight_decay: 0
@@ -10,6 +10,6 @@ progressive: []
 val_every: 100
 augment:
   close_mosaic: 0%
-  scale: 0.3
-  saturation: 0.4
+  mixup: 0.3
+  saturation: 0.5
   value: 0.3
