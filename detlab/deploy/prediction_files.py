@@ -13,12 +13,11 @@ from cv2.typing import MatLike
 
 from detlab.deploy.annotation import annotate
 from detlab.deploy.prediction import Prediction
-from detlab.deploy.sources import Frame
+from detlab.deploy.sources import LABELS, PICTURES, RECORDS, Frame
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic, to_json
 from detlab.utils.folders import locked
 
-RECORDS, LABELS, PICTURES = "predictions.json", "labels", "pictures"
 MOST_WAITING = 8  # frames that may wait to be drawn
 
 

@@ -1,7 +1,7 @@
 """What `predict` takes, as one stream of frames that are decoded only when they are wanted."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from detlab.data.images import IMAGE_SUFFIXES, fit_image, read_image
+from detlab.data.readers.tree import Tree
 from detlab.deploy.pictures import read_picture
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
-WHOLE_VIDEO = 0.9  # of the frames that a header promises; in some containers that is only an estimate
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".heic", ".heif"}  # the last two only to be named as unreadable
+RECORDS, LABELS, PICTURES = "predictions.json", "labels", "pictures"  # what `predict` writes
+WHOLE_VIDEO = 0.9  # of the length that a header promises; in some containers that is only an estimate
 DEFAULT_RATE = 30.0
 ARRAY = ".array"  # ends the name of an image that has no file
 
@@ -62,7 +65,7 @@ class Frame:
 
 
 def find_items(source: Source) -> Iterable[Item]:
-    """A list, so that a wrong path is found before any work. From an iterator, such as a camera's, an iterator."""
+    """A list, so that a wrong path is found before any work. From a stream, such as a camera, an iterator."""
     taken: set[str] = set()
 
     def claim(place: Path) -> str:
@@ -75,7 +78,7 @@ def find_items(source: Source) -> Iterable[Item]:
 
     contents = enumerate(_contents(source))
     items = (Item(content, claim(place) if place else f"{index}{ARRAY}") for index, (content, place) in contents)
-    return items if isinstance(source, Iterator) else list(items)
+    return items if isinstance(source, Iterable) and not isinstance(source, Collection) else list(items)
 
 
 def count_frames(items: Iterable[Item]) -> int | None:
@@ -104,7 +107,8 @@ def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path |
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
-        yield np.array(ImageOps.exif_transpose(source).convert("RGB")), None
+        upright, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))  # converting would clip it
+        yield _as_pixels(np.asarray(upright if deep else upright.convert("RGB"))), None
     elif isinstance(source, np.ndarray | torch.Tensor):
         yield from ((_as_pixels(image), None) for image in (source if source.ndim == 4 else [source]))
     elif isinstance(source, Iterable):
@@ -121,13 +125,24 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
         return [(path, Path(path.name))]
     if not os.path.isdir(path):  # noqa: PTH112
         raise DetlabError(f"{path}: no such file or folder. Give an image, a video, or a folder of them.")
-    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    places = sorted(file.relative_to(path) for file in path.rglob("*") if file.suffix.lower() in suffixes)
-    visible = (place for place in places if not any(part.startswith(".") for part in place.parts))
-    files = [(path / place, place) for place in visible if not (path / place).is_dir()]
-    if not files:
-        raise DetlabError(f"{path} holds no image or video. Looked for {', '.join(sorted(suffixes))}.")
-    return files
+    tree, top = Tree(), path.resolve()
+    places = sorted(
+        place / name
+        for folder in tree.walk(top.as_posix())
+        if not _is_annotated(path, place := Path(folder).relative_to(top))
+        for name in tree.names(folder, *SUFFIXES)
+    )
+    if not places:
+        raise DetlabError(
+            f"{path} holds no image or video. Looked for {', '.join(sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES))}."
+        )
+    return [(path / place, place) for place in places]
+
+
+def _is_annotated(top: Path, place: Path) -> bool:
+    """Whether a folder below `top` is among the pictures of an earlier `predict`."""
+    outputs = (top / folder.parent for folder in (place, *place.parents) if folder.name == PICTURES)
+    return any((output / RECORDS).is_file() and (output / LABELS).is_dir() for output in outputs)
 
 
 def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
@@ -141,8 +156,10 @@ def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
         raise DetlabError(f"The {described} is no image. Give an array as [H, W, 3] or a tensor as [3, H, W], in RGB.")
     if image.dtype.kind == "f" and image.min() >= -0.001 and image.max() <= 1.001:
         image = (image * 255).round().astype(np.uint8)
+    elif image.dtype.type is np.uint16:
+        image = (image / 257).round().astype(np.uint8)
     if image.dtype != np.uint8:
-        raise DetlabError(f"The {described} must be uint8, or floats from 0 to 1. Do not normalise it further.")
+        raise DetlabError(f"The {described} must be uint8, uint16, or floats from 0 to 1. Do not normalise it further.")
     return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), order="C")
 
 
@@ -154,13 +171,13 @@ def _capture(path: Path) -> cv2.VideoCapture:
 
 
 def _video_frames(path: Path, name: str) -> Iterator[Frame]:
-    capture, index = _capture(path), 0
+    capture, index, seconds = _capture(path), 0, 0.0
     promised, rate = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
     while (pixels := capture.read()[1]) is not None:
         rgb = cast(NDArray[np.uint8], cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
         yield Frame(name, path, rgb, index, rate if rate > 0 else DEFAULT_RATE)
-        index += 1
+        index, seconds = index + 1, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
     if not index:
         raise DetlabError(f"{path}: no frame can be decoded. Copy it again, or convert it to H.264 in an MP4 file.")
-    if index < WHOLE_VIDEO * promised:
+    if max(index, seconds * rate + 1) < WHOLE_VIDEO * promised:  # at a variable rate, only the time tells
         raise DetlabError(f"{path}: ends after {index:,} of its {promised:,} frames. Copy it again.")

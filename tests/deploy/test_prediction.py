@@ -67,6 +67,14 @@ def test_every_kind_of_source_gives_the_same(predictor, val_images, image):
         assert_same(other, expected)
 
 
+def test_sixteen_bits_give_the_pixels_of_their_file(image, tmp_path):
+    deep = image[..., 0].astype(np.uint16) * 257
+    Image.fromarray(deep).save(tmp_path / "scan.png")
+    with Image.open(tmp_path / "scan.png") as opened:
+        for item in find_items([opened, deep]):
+            np.testing.assert_array_equal(item.content, read_image(tmp_path / "scan.png"))
+
+
 def test_boxes_are_in_the_pixels_of_the_upright_original(predictor, image, tmp_path):
     wide = image[:40]
     large = Image.fromarray(wide.repeat(3, axis=0).repeat(3, axis=1))
@@ -88,15 +96,17 @@ def test_neighbours_in_a_batch_change_nothing(predictor, image, sizes):
         assert ((together.boxes >= 0) & (together.boxes <= together.size * 2)).all()
 
 
-def test_an_endless_source_is_streamed(predictor, image):
+@pytest.mark.parametrize("wrap", [iter, lambda camera: camera], ids=["iterator", "iterable"])
+def test_an_endless_source_is_streamed(wrap, predictor, image):
     made = []
 
-    def camera():
-        while True:
-            made.append(None)
-            yield image
+    class Camera:
+        def __iter__(self):
+            while len(made) < 100:
+                made.append(None)
+                yield image
 
-    stream = predictor.stream(camera())
+    stream = predictor.stream(wrap(Camera()))
     first = weakref.ref(next(stream))
     for _ in range(29):
         next(stream)
@@ -131,6 +141,21 @@ def test_the_files_of_a_folder(trained, val_images, image, tmp_path):
     assert contents(source) == written
 
 
+def test_a_folder_gives_all_of_its_own_images_and_no_others(trained, val_images, tmp_path):
+    source = tmp_path / "photos"
+    for name in ("photos/pictures/a.jpg", "photos/@eaDir/thumbnail.jpg", "elsewhere/b.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(val_images[0], tmp_path / name)
+    (source / "linked").symlink_to(tmp_path / "elsewhere")
+    (source / "loop").symlink_to(source)
+    (source / "phone.HEIC").write_bytes(b"ftypheic")
+    for out in ("first", "second"):
+        result = detlab.predict(trained, source, out=source / out)
+        assert [found.name for found in result.predictions] == ["linked/b", "pictures/a"]
+        assert [message.partition(": ")[0] for message in result.unreadable] == [str(source / "phone.HEIC")]
+    assert len(find_items(source / "first/pictures")) == 2
+
+
 def test_a_dataset_is_no_place_for_the_output(trained, shapes, val_images):
     with pytest.raises(DetlabError, match="already holds labels"):
         detlab.predict(trained, val_images, out=shapes.parent)
@@ -157,6 +182,16 @@ def test_a_video_is_predicted_frame_by_frame(predictor, trained, val_images, tmp
         video = cv2.VideoCapture(str(tmp_path / f"out/pictures/{name}.mp4"))
         assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (5, 12)
         assert len(list((tmp_path / f"out/labels/{name}.frames").iterdir())) == 5
+
+
+def test_a_video_with_fewer_frames_than_its_nominal_rate_is_whole(predictor, image, tmp_path):
+    """As from a screen recorder. Matroska has no count of frames, so OpenCV multiplies the duration by that rate."""
+    path = tmp_path / "clip.mkv"
+    write_video(path, [image] * 12)
+    twelfth, sixtieth = (b"\x23\xe3\x83\x84" + (10**9 // rate).to_bytes(4) for rate in (12, 60))  # DefaultDuration
+    path.write_bytes(path.read_bytes().replace(twelfth, sixtieth))
+    assert cv2.VideoCapture(str(path)).get(cv2.CAP_PROP_FRAME_COUNT) > 20
+    assert len(predictor(path)) == 12
 
 
 def test_unreadable_files_are_named_and_the_rest_are_predicted(trained, val_images, image, tmp_path, capsys):
