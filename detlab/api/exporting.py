@@ -123,7 +123,8 @@ def _checked_path(options: _Options) -> Path:
 def _read_splits(options: _Options, network: Network) -> dict[str, Dataset]:
     if not options.data:
         return {}
-    data = read_data(options.data, ("train", "val") if options.int8 else ("val",), skip_bad=options.skip_bad)
+    wanted = ("train", "val") if options.int8 else ("val",)
+    data = read_data(options.data, wanted, skip_bad=options.skip_bad, allow_overlap=True)  # no label is learnt
     for note in data.notes:
         log.info(note)
     match_classes(network, data.splits["val"])

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +147,13 @@ def test_int8_runs_convolutions_in_integers_and_decodes_in_float(trained, shapes
     assert integer.count(False) == len(detlab.load(trained).head.outputs()) < integer.count(True)
     assert [makers["boxes"], makers["scores"]] == ["Concat", "Sigmoid"]
     assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_int8_may_calibrate_on_the_validation_images(trained, shapes, tmp_path):
+    shutil.copytree(shapes.parent, tmp_path / "data")
+    data = tmp_path / "data" / shapes.name
+    data.write_text(data.read_text().replace("images/train", "images/val"))
+    assert detlab.export(trained, tmp_path / "model.onnx", int8=True, data=data).AP["int8"] > 0
 
 
 @pytest.mark.parametrize(
