@@ -93,6 +93,7 @@ def test_ruinous_training_is_not_returned(lr, options, shapes, tmp_path):
     assert (result.stages["distilled"] is None) == (lr > 1)
     assert result.metrics["AP"] >= result.stages["changed"] > 0
     assert result.metrics == detlab.val(result.weights, shapes).metrics
+    assert (tmp_path / "best.safetensors").read_bytes() == result.weights.read_bytes()
     assert (
         result.metrics
         == detlab.val(gt=tmp_path / "ground_truth.json", detections=tmp_path / "predictions.json").metrics
