@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from PIL import Image
+from PIL.Image import open as open_image
 
 settings.register_profile("detlab", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("detlab")
@@ -45,3 +47,9 @@ def tiny(shapes, tmp_path_factory):
     )
     options = {"data": shapes, "model": str(model), "imgsz": 64, "batch": 8, "epochs": 2}
     return options | {"device": "cpu", "threads": 1, "plots": False}
+
+
+@pytest.fixture(autouse=True)
+def own_pillow(monkeypatch):
+    """Importing Ultralytics replaces Pillow's `open` for every test that follows."""
+    monkeypatch.setattr(Image, "open", open_image)
