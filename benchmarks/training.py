@@ -42,6 +42,8 @@ class Bench:
     device: str = "cpu"
     threads: int = os.cpu_count() or 1
     repeats: int = 3
+    set: tuple[str, ...] = ()
+    """Other settings for detlab, as in amp=off or compile=true."""
 
     def __post_init__(self) -> None:
         from detlab.data.demo import write_shapes
@@ -52,6 +54,7 @@ class Bench:
 
     def ours(self, name: str, *command: str, **options) -> dict:
         settings = [f"--set={key}={value}" for key, value in (self.shared | {"plots": False} | options).items()]
+        settings += [f"--set={setting}" for setting in self.set]
         return self._timed(name, "-m", "detlab", *command, f"--data={self.data}", f"--out={self.out / name}", *settings)
 
     def theirs(self, name: str, **options) -> dict:

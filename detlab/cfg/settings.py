@@ -146,6 +146,8 @@ class Settings(Schema):
     """`bf16`, `fp16` or `off`. `auto` is bf16 where the hardware has it, else fp16 on a GPU and off on a CPU."""
     capture: bool = True
     """Run the step as a CUDA graph on a GPU."""
+    compile: bool = False
+    """Compile the network, which takes minutes for each image size. `swap` does not compile."""
     threads: PositiveInt | Auto = "auto"
     """CPU threads for tensor operations. It changes rounding, so it is recorded."""
     workers: NonNegativeInt | Auto = "auto"
@@ -166,4 +168,4 @@ class Settings(Schema):
 
 
 LENGTHS = ("epochs", "steps", "time")
-INCIDENTAL = ("device", "capture", "threads", "workers", "plots", "tensorboard")  # may change within a run or a study
+INCIDENTAL = ("device", "capture", "compile", "threads", "workers", "plots", "tensorboard")  # may change on resuming

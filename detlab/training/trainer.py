@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -85,8 +86,8 @@ class Trainer:
         self.ending = Ending(self.validator, settings.plots)
 
         self.model = training_copy(plan.model, settings, plan.device)
-        loss = objective(self.model) if objective else DetectionObjective(self.model, settings.loss)
-        self.step = Step(self.model, loss, settings)
+        objective = objective or partial(DetectionObjective, settings=settings.loss, compiled=settings.compile)
+        self.step = Step(self.model, objective(self.model), settings)
         self.run_step: Callable[[Tensor, Tensor, Tensor, bool], None] = self.step
         if plan.device.type == "cuda" and settings.capture:
             if ranks.count() == 1:
@@ -166,7 +167,7 @@ class Trainer:
         self._refuse_divergence(finished and self.step.skipped.item() > self.step.updates.item())
         affordable = not settings.time or self.length.budget - position.seconds > 3 * self.ending.seconds()
         due = finished or (epoch % int(settings.val_every) == 0 and ranks.gather(affordable)[0])
-        metrics = self._validate().metrics if due else {}
+        metrics = self._validate(None if finished else moment.size).metrics if due else {}
 
         before = position.history[-1] if position.history else {"step": 0, "training_seconds": 0, "waiting_seconds": 0}
         took = position.training_seconds - before["training_seconds"]
@@ -184,10 +185,14 @@ class Trainer:
         if self.board:
             self.board.add(row)
 
-    def _validate(self) -> Scores:
-        began, model = time.time(), self._scored_model()
-        detections = self.validator.detections(TorchNetwork(model, self.plan.device))
-        scores = score(self.validator.truth, detections)
+    def _validate(self, size: int | None = None) -> Scores:
+        """At `size`, if that is being trained: weights that have only seen small images can score 0 at `imgsz`."""
+        began, model, validator = time.time(), self._scored_model(), self.validator
+        if size and size < validator.imgsz:
+            early = Validator(validator.dataset, size, workers=validator.workers)
+            return score(validator.truth, early.detections(TorchNetwork(model, self.plan.device)))
+        detections = validator.detections(TorchNetwork(model, self.plan.device))
+        scores = score(validator.truth, detections)
         self.validation = detections, scores
         if (ap := scores.metrics["AP"] or 0.0) >= self.position.best_ap:
             self.position.best_ap = ap

@@ -24,6 +24,6 @@ def make_step(tiny):
             numbers = torch.tensor([0.01 / (index + 1), 0.02 / (index + 2), 0.8 + 0.01 * index, index / 10])
             return [tensor.to(device) for tensor in (*loader.batch(index, size), numbers)]
 
-        return Step(model, DetectionObjective(model, settings.loss), settings), arguments
+        return Step(model, DetectionObjective(model, settings.loss, compiled=settings.compile), settings), arguments
 
     return make

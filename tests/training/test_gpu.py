@@ -100,3 +100,9 @@ def test_a_capture_that_cuda_refuses_leaves_training_on_its_stream(make_step):
     captured(*arguments(0))
     assert captured.failed and step.updates == 1
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_a_compiled_network_is_captured_and_learns(tiny, tmp_path, capsys):
+    result = detlab.train(**tiny | {"device": "cuda", "epochs": 70}, compile=True, out=tmp_path)
+    assert "runs eagerly" not in capsys.readouterr().err
+    assert result.metrics["AP50"] > 0.5

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -138,3 +139,25 @@ def test_a_new_models_running_statistics_owe_nothing_to_their_initial_values(mak
         variances.append(first.conv(arguments(index)[0]).var(dim=(0, 2, 3)).detach())
         step(*arguments(index))
     torch.testing.assert_close(first.bn.running_var, torch.stack(variances).mean(dim=0), atol=1e-5, rtol=1e-3)
+
+
+def failing_backend(graph, inputs):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", failing_backend])
+def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, monkeypatch, backend):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
+    (eager, arguments), (compiled, _) = make_step(optimizer="sgd"), make_step(optimizer="sgd", compile=True)
+    for index in range(3):
+        eager(*arguments(index))
+        compiled(*arguments(index))
+    assert len(graphs) == 1 if backend == "aot_eager" else graphs
+    torch.testing.assert_close(compiled.state(), eager.state(), atol=1e-4, rtol=1e-3)

@@ -257,3 +257,10 @@ def test_data_at_the_edges_trains(tiny, tmp_path, size, boxes, classes, batch):
     (data := tmp_path / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}\n")
     result = detlab.train(**tiny | {"data": data, "batch": batch}, out=tmp_path / "run")
     assert result.skipped_steps == 0 and result.metrics == detlab.val(result.weights, data, device="cpu").metrics
+
+
+def test_early_validations_are_at_the_size_being_trained(tiny, tmp_path, monkeypatch):
+    sizes, detections = [], validator.Validator.detections
+    monkeypatch.setattr(validator.Validator, "detections", lambda v, n: sizes.append(v.imgsz) or detections(v, n))
+    result = detlab.train(**tiny | {"imgsz": 256, "epochs": 3}, progressive=[[0.4, 0.5]], val_every=1, out=tmp_path)
+    assert sizes == [int(row["imgsz"]) for row in rows(result.folder)] == [128, 256, 256]

@@ -1,7 +1,9 @@
 """What the training step minimises, and the choice of loss that suits a detector's head."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from detlab.cfg.loss import Loss
@@ -44,10 +46,17 @@ def loss_for(head: Head, settings: Loss) -> HeadLoss:
 
 
 class DetectionObjective:
-    def __init__(self, model: Detector, settings: Loss) -> None:
-        self.model = model
+    def __init__(self, model: Detector, settings: Loss, *, compiled: bool = False) -> None:
+        self.model = _compiled(model) if compiled else model
         self.loss = loss_for(model.head, settings)
         self.terms = self.loss.terms
 
     def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor:
         return self.loss(self.model(images), targets, progress)
+
+
+def _compiled(model: Detector) -> Callable[[Tensor], Any]:
+    """Once for each image size. What cannot be compiled runs eagerly, and PyTorch logs why."""
+    from torch._dynamo import config
+
+    return config.patch(suppress_errors=True)(torch.compile(model, dynamic=False))
