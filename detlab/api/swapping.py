@@ -31,10 +31,13 @@ def swap(
     """
     started = started or time.time()
     load_plugins()
-    if resume and not (out and (Path(out, CONFIG).is_file() or options.get("data") or config)):
+    given = gather_options(options, set, Path(config) if config else None)
+    earlier = read_options(Path(out, CONFIG)) if out and Path(out, CONFIG).is_file() else {}
+    if earlier.get("model"):
+        raise DetlabError(f"{out} holds a training run, and is never overwritten. Give the swap another --out.")
+    if resume and not (out and (earlier or "data" in given)):
         raise DetlabError(f"--resume continues the swap in --out. Give a folder that holds its {CONFIG}.")
-    earlier = read_options(Path(out, CONFIG)) if resume and out and Path(out, CONFIG).is_file() else {"recipe": "swap"}
-    settings = load_settings(merge(earlier, gather_options(options, set, Path(config) if config else None)))
+    settings = load_settings(merge(earlier if resume and earlier else {"recipe": "swap"}, given))
     if "," in settings.device and not ranks.launched():
         raise DetlabError(
             f"--device {settings.device}: start a swap on several devices with "

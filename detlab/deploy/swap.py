@@ -72,6 +72,8 @@ def plan_swap(settings: Settings) -> SwapPlan:
         raise DetlabError("swap needs --weights, the trained model, and --act, the activation to give it.")
     if settings.model:
         raise DetlabError("swap keeps the network that is in --weights. Leave --model out.")
+    if settings.weights.suffix.lower() == ".onnx":
+        raise DetlabError(f"{settings.weights} cannot be trained. Give --weights the file that it was exported from.")
     original = load_weights(settings.weights)
     plan = SwapPlan(**vars(make_plan(settings, swapping=True)), original=original)
     if not plan.changed_sites:

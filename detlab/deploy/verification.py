@@ -31,9 +31,8 @@ def verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
     try:
         outputs = network(images)
     except Exception as error:  # ONNX Runtime's errors share no narrower base class
-        raise DetlabError(
-            f"The export of {model.spec.source} fails in ONNX Runtime ({error}). Try it without --dynamic."
-        ) from error
+        remedy = "Try it without --dynamic." if header.dynamic else "Try another --opset."
+        raise DetlabError(f"The export of {model.spec.source} fails in ONNX Runtime ({error}). {remedy}") from error
     expected = model.decode(model(images))
     errors = _best_rows_errors(outputs, expected) if header.best_only else _errors(outputs, expected)
 

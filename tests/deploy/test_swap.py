@@ -137,6 +137,12 @@ def test_a_stopped_swap_resumes_to_the_same_weights(options, tmp_path, monkeypat
     assert detlab.swap(out=tmp_path / "parts", resume=True) == resumed
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_the_originals_own_run_is_not_taken_for_a_swap(resume, options, trained):
+    with pytest.raises(DetlabError, match="holds a training run"):
+        detlab.swap(**options, out=trained.parent, resume=resume)
+
+
 def test_a_time_budget_replaces_the_recipes_steps(options, tmp_path):
     result = detlab.swap(**options | {"steps": None, "time": "0.1s"}, out=tmp_path)
     assert result.steps == 1
@@ -147,6 +153,7 @@ def test_a_time_budget_replaces_the_recipes_steps(options, tmp_path):
     [
         ({"act": None}, "needs --weights.*and --act"),
         ({"weights": None}, "needs --weights"),
+        ({"weights": "model.onnx"}, "that it was exported from"),
         ({"act": "silu"}, "already has"),
         ({"act": "tail=relu"}, "matches nothing"),
         ({"model": "yolov8n"}, "Leave --model out"),
