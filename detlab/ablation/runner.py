@@ -13,7 +13,7 @@ from detlab.ablation.progress import following, roughly, seconds_left
 from detlab.ablation.report.page import write_report
 from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import BUDGET, COSTS, RECORD, SUMMARY, Record, arm_folder, read_json, read_record
+from detlab.ablation.study_folder import BUDGET, COSTS, RECORD, SUMMARY, Record, arm_folder, read_record
 from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
 from detlab.ablation.work import Budget, Pacing, Run, Timing, Work
 from detlab.cfg.loader import Options, load_settings
@@ -23,7 +23,7 @@ from detlab.training.plan import Plan
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError, StoppedError
-from detlab.utils.files import write_json
+from detlab.utils.files import read_json, write_json
 from detlab.utils.folders import locked, new_folder
 
 

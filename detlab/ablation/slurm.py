@@ -14,13 +14,12 @@ from typing import Any, NoReturn
 from detlab.ablation.arms import data_reader
 from detlab.ablation.registrations import Registrations
 from detlab.ablation.study import Slurm
-from detlab.ablation.study_folder import read_json
 from detlab.ablation.work import Run, Work
 from detlab.cfg.units import seconds
 from detlab.training.interrupts import noted_signals
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError, StoppedError
-from detlab.utils.files import write_json
+from detlab.utils.files import read_json, write_json
 
 WARNING_SECONDS = 120  # before its time limit, a job is told to save
 LONGEST_PAUSE = 30  # seconds between two questions to the queue

@@ -5,19 +5,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from detlab.training.run_folder import CONFIG
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import read_bytes
+from detlab.utils.files import read_json
 
 RECORD, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
 COSTS, BUDGET, TABLES, FIGURES = "costs.json", "budget.json", "tables", "figures"
 DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a run's folder
-
-Content = TypeVar("Content")
 
 
 @dataclass
@@ -49,13 +47,3 @@ def read_record(folder: Path) -> Record:
 
 def arm_folder(study: Path, record: Record, arm: str) -> Path:
     return study / "runs" / record.folders[arm]
-
-
-def read_json(path: Path, kind: type[Content]) -> Content | None:
-    """One of the study's own files, or None if it is not there."""
-    if not path.is_file():
-        return None
-    try:
-        return msgspec.json.decode(read_bytes(path, limit=2**28), type=kind, dec_hook=lambda _, text: Path(text))
-    except msgspec.DecodeError as error:
-        raise DetlabError(f"{path}: damaged, or written by another version of detlab ({error}).") from error

@@ -16,13 +16,13 @@ from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY, read_json
+from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY
 from detlab.ablation.work import Run
 from detlab.training.plan import Plan
 from detlab.training.results import DIVERGED, RESULT, TrainResult, read_result
 from detlab.training.run_folder import ENVIRONMENT
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import to_json
+from detlab.utils.files import read_json, to_json
 
 VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning

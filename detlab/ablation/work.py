@@ -12,7 +12,7 @@ from detlab.ablation.arms import Reader
 from detlab.ablation.costs import Costs, measure_costs, steps_in_budget
 from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
-from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG, read_json
+from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
 from detlab.cfg.settings import Settings
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
@@ -21,7 +21,7 @@ from detlab.training.trainer import fit
 from detlab.utils.console import log
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DivergedError
-from detlab.utils.files import write_bytes, write_json
+from detlab.utils.files import read_json, write_bytes, write_json
 
 
 class Work(Protocol):

@@ -4,11 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
 from detlab.evaluation.scores import Scores
-from detlab.utils.errors import DetlabError
-from detlab.utils.files import read_bytes
+from detlab.utils.files import read_json
 
 RESULT, LAST, BEST = "metrics.json", "last.safetensors", "best.safetensors"
 DIVERGED = "diverged.txt"  # in place of a result, in a run of a study
@@ -34,13 +31,5 @@ class TrainResult(Scores):
 
 def read_result(folder: Path) -> TrainResult | None:
     """The result of the run in `folder`, wherever that has been moved to, if the run has finished."""
-    path = folder / RESULT
-    if not path.is_file():
-        return None
-    try:
-        result = msgspec.json.decode(
-            read_bytes(path, limit=2**26), type=TrainResult, dec_hook=lambda _, text: Path(text)
-        )
-    except msgspec.DecodeError as error:
-        raise DetlabError(f"{path}: not the result of a run that this detlab can read ({error}).") from error
-    return replace(result, weights=folder / LAST)
+    result = read_json(folder / RESULT, TrainResult)
+    return result and replace(result, weights=folder / LAST)

@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from detlab.utils.errors import DetlabError
+
+Content = TypeVar("Content")
 
 
 def absolute(path: Path | str) -> Path:
@@ -24,6 +27,16 @@ def read_bytes(path: Path, *, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise DetlabError(f"{path}: cannot be read: {error.strerror}.") from error
+
+
+def read_json(path: Path, kind: type[Content]) -> Content | None:
+    """One of detlab's own files, or None if it is not there."""
+    if not path.is_file():
+        return None
+    try:
+        return msgspec.json.decode(read_bytes(path, limit=2**28), type=kind, dec_hook=lambda _, text: Path(text))
+    except msgspec.DecodeError as error:
+        raise DetlabError(f"{path}: damaged, or written by another version of detlab ({error}).") from error
 
 
 @contextmanager
