@@ -123,7 +123,9 @@ def predict(
         if folder:
             from detlab.deploy.prediction_files import writing
 
-            save = stack.enter_context(writing(folder, pictures=pictures, text_scores=save_conf, workers=WORKERS))
+            settings = {"weights": weights, "imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
+            files = writing(folder, settings, pictures=pictures, text_scores=save_conf, workers=WORKERS)
+            save = stack.enter_context(files)
         show = stack.enter_context(progress_bar("Predicting"))
         for images, (frame, prediction) in enumerate(predictor._run(items, skip), start=1):
             if folder:

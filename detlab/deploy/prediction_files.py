@@ -11,22 +11,24 @@ import cv2
 import numpy as np
 from cv2.typing import MatLike
 
+from detlab.data.readers.tree import PREDICT_MARK
 from detlab.deploy.annotation import annotate
 from detlab.deploy.prediction import Prediction
-from detlab.deploy.sources import LABELS, PICTURES, RECORDS, Frame
+from detlab.deploy.sources import Frame
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import atomic, to_json
+from detlab.utils.files import atomic, to_json, write_json
 from detlab.utils.folders import locked
 
+RECORDS, LABELS, PICTURES = "predictions.json", "labels", "pictures"
 MOST_WAITING = 8  # frames that may wait to be drawn
 
 
 @contextmanager
 def writing(
-    folder: Path, *, pictures: bool, text_scores: bool, workers: int
+    folder: Path, settings: dict[str, object], *, pictures: bool, text_scores: bool, workers: int
 ) -> Iterator[Callable[[Frame, Prediction], None]]:
     """Yield a function that saves a frame's prediction. The JSON file gets its name last, once all else is written."""
-    for name in (RECORDS, LABELS, PICTURES):
+    for name in (RECORDS, LABELS, PICTURES, PREDICT_MARK):
         if os.path.lexists(folder / name):
             raise DetlabError(f"{folder} already holds {name}, and is never overwritten. Give another --out.")
     waiting: deque[Future[None]] = deque()
@@ -55,6 +57,7 @@ def writing(
             if len(waiting) > MOST_WAITING:
                 waiting.popleft().result()
 
+        write_json(folder / PREDICT_MARK, settings)  # first: it keeps these pictures and labels from being read as data
         records.write(b"[")
         yield save
         for saving in waiting:

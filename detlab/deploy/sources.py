@@ -21,7 +21,6 @@ from detlab.utils.errors import DetlabError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".heic", ".heif"}  # the last two only to be named as unreadable
-RECORDS, LABELS, PICTURES = "predictions.json", "labels", "pictures"  # what `predict` writes
 WHOLE_VIDEO = 0.9  # of the length that a header promises; in some containers that is only an estimate
 DEFAULT_RATE = 30.0
 ARRAY = ".array"  # ends the name of an image that has no file
@@ -127,9 +126,8 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
         raise DetlabError(f"{path}: no such file or folder. Give an image, a video, or a folder of them.")
     tree, top = Tree(), path.resolve()
     places = sorted(
-        place / name
+        Path(folder).relative_to(top) / name
         for folder in tree.walk(top.as_posix())
-        if not _is_annotated(path, place := Path(folder).relative_to(top))
         for name in tree.names(folder, *SUFFIXES)
     )
     if not places:
@@ -137,12 +135,6 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
             f"{path} holds no image or video. Looked for {', '.join(sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES))}."
         )
     return [(path / place, place) for place in places]
-
-
-def _is_annotated(top: Path, place: Path) -> bool:
-    """Whether a folder below `top` is among the pictures of an earlier `predict`."""
-    outputs = (top / folder.parent for folder in (place, *place.parents) if folder.name == PICTURES)
-    return any((output / RECORDS).is_file() and (output / LABELS).is_dir() for output in outputs)
 
 
 def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image
 import detlab
 from detlab.cli.main import main
 from detlab.data.images import read_image
+from detlab.data.readers import read_data
 from detlab.deploy.sources import find_items
 from detlab.utils.errors import DetlabError
 
@@ -221,7 +222,11 @@ def test_the_command_writes_under_runs(trained, val_images, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert main(["predict", f"--weights={trained}", "--source", *map(str, val_images[:2]), "--no-pictures"]) == 0
     assert "Images: 2" in capsys.readouterr().out
-    assert {file.name for file in Path("runs/predict").glob("[!.]*")} == {"labels", "predictions.json"}
+    assert {file.name for file in Path("runs/predict").glob("[!.]*")} == {
+        "labels",
+        "predictions.json",
+        "predict_settings.json",
+    }
 
 
 @pytest.mark.parametrize(
@@ -243,3 +248,10 @@ def test_mistakes(source, options, message, trained, tmp_path, monkeypatch):
     Path("notes.txt").write_text("words")
     with pytest.raises(DetlabError, match=message):
         detlab.predict(trained, source, **options)
+
+
+def test_output_inside_a_dataset_does_not_become_data(trained, shapes, tmp_path):
+    data = shutil.copytree(shapes.parent, tmp_path / "data", ignore=shutil.ignore_patterns("*.yaml"))
+    before = read_data(data).splits
+    detlab.predict(trained, data / "images", out=data / "runs/predict")
+    assert all(split.fingerprint() == before[name].fingerprint() for name, split in read_data(data).splits.items())

@@ -19,7 +19,14 @@ from detlab.utils.errors import DetlabError
 
 CLUTTER_STARTS = ".", "~$"
 CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
-OUTPUT_MARKS = {"environment.json"}, {"ground_truth.json", "predictions.json"}, {"args.yaml"}, {"pyvenv.cfg"}
+PREDICT_MARK = "predict_settings.json"
+OUTPUT_MARKS = (
+    {"environment.json"},
+    {"ground_truth.json", "predictions.json"},
+    {PREDICT_MARK},
+    {"args.yaml"},
+    {"pyvenv.cfg"},
+)
 MAX_DEPTH = 16
 
 SPLITS = "train", "val", "test"
