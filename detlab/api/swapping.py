@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from detlab.cfg.loader import gather_options, load_settings, merge, read_options
+from detlab.cfg.loader import gather_options, load_settings, read_options
 from detlab.deploy.swap import SwapResult, plan_swap, run_swap
 from detlab.models.plugins import load_plugins
-from detlab.training.run_folder import CONFIG
+from detlab.training.run_folder import CONFIG, resumed_options
 from detlab.utils import ranks
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError
@@ -32,12 +32,9 @@ def swap(
     started = started or time.time()
     load_plugins()
     given = gather_options(options, set, Path(config) if config else None)
-    earlier = read_options(Path(out, CONFIG)) if out and Path(out, CONFIG).is_file() else {}
-    if earlier.get("model"):
+    if out and Path(out, CONFIG).is_file() and read_options(Path(out, CONFIG)).get("model"):
         raise DetlabError(f"{out} holds a training run, and is never overwritten. Give the swap another --out.")
-    if resume and not (out and (earlier or "data" in given)):
-        raise DetlabError(f"--resume continues the swap in --out. Give a folder that holds its {CONFIG}.")
-    settings = load_settings(merge(earlier if resume and earlier else {"recipe": "swap"}, given))
+    settings = load_settings({"recipe": "swap"} | (resumed_options(out, given) if resume else given))
     if "," in settings.device and not ranks.launched():
         raise DetlabError(
             f"--device {settings.device}: start a swap on several devices with "

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from detlab.cfg.loader import gather_options, load_settings, merge, read_options
-from detlab.cfg.settings import INCIDENTAL, Settings
+from detlab.cfg.loader import gather_options, load_settings
+from detlab.cfg.settings import Settings
 from detlab.models.plugins import load_plugins
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
-from detlab.training.run_folder import CONFIG
+from detlab.training.run_folder import resumed_options
 from detlab.training.trainer import fit
 from detlab.utils import ranks
 from detlab.utils.devices import choose_device
@@ -35,15 +35,7 @@ def train(
     started = started or time.time()
     load_plugins()
     given = gather_options(options, set, Path(config) if config else None)
-    if resume:
-        if out is None:
-            raise DetlabError("--resume continues the run in --out. Give that run's folder.")
-        if Path(out, CONFIG).is_file():
-            decided = {key: value for key, value in given.items() if value != "auto" or key in INCIDENTAL}
-            given = merge(read_options(Path(out, CONFIG)), decided)  # what `auto` came to holds for the whole run
-        elif "data" not in given:
-            raise DetlabError(f"{out} holds no run to resume: it has no {CONFIG}.")
-    settings = load_settings(given)
+    settings = load_settings(resumed_options(out, given) if resume else given)
     if "," in settings.device and not ranks.launched():
         return _on_several_devices(settings, out, resume, started)
     with ranks.joined(choose_device(settings.device)):

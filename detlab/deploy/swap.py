@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, get_args
 
-import msgspec
 import torch
 
 from detlab.cfg.settings import Settings
@@ -30,7 +29,7 @@ from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError, DivergedError, StoppedError
-from detlab.utils.files import read_bytes, write_json
+from detlab.utils.files import read_json, write_json
 from detlab.utils.tensor_files import digest
 
 SUMMARY = "swap.json"
@@ -158,12 +157,5 @@ def _ap(scores: Scores) -> float:
 
 
 def _read_summary(folder: Path) -> SwapResult | None:
-    if not (path := folder / SUMMARY).is_file():
-        return None
-    try:
-        result = msgspec.json.decode(
-            read_bytes(path, limit=2**26), type=SwapResult, dec_hook=lambda _, text: Path(text)
-        )
-    except msgspec.DecodeError as error:
-        raise DetlabError(f"{path}: damaged ({error}). Remove it, and resume again.") from error
-    return replace(result, weights=folder / LAST)
+    result = read_json(folder / SUMMARY, SwapResult)
+    return result and replace(result, weights=folder / LAST)

@@ -14,7 +14,7 @@ import msgspec
 from torch import Tensor
 
 from detlab import __version__
-from detlab.cfg.loader import differences, read_options
+from detlab.cfg.loader import Options, differences, merge, read_options
 from detlab.cfg.settings import INCIDENTAL
 from detlab.cfg.yaml_files import write_yaml
 from detlab.training.length import Position
@@ -52,6 +52,18 @@ def _claim(folder: Path, plan: Plan, resume: bool) -> None:
         write_json(folder / "split.json", plan.data.made_split)
     write_json(folder / ENVIRONMENT, _environment(plan))
     write_yaml(folder / CONFIG, plan.settings.model_dump(mode="json"))
+
+
+def resumed_options(folder: str | Path | None, given: Options) -> Options:
+    """Those of the run in `folder` under the `given` ones. What `auto` came to holds for the whole run."""
+    if folder is None:
+        raise DetlabError("--resume continues the run in --out. Give that run's folder.")
+    if Path(folder, CONFIG).is_file():
+        decided = {key: value for key, value in given.items() if value != "auto" or key in INCIDENTAL}
+        return merge(read_options(Path(folder, CONFIG)), decided)
+    if "data" not in given:
+        raise DetlabError(f"{folder} holds no run to resume: it has no {CONFIG}.")
+    return given
 
 
 def refuse_changes(folder: Path, plan: Plan) -> None:

@@ -28,7 +28,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
 def read_tensors(path: Path, kind: str, *, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the header of a file in the format `kind`, of at most `version`."""
     if not path.is_file():
-        raise DetlabError(f"{path}: no such file. Expected detlab {kind}, in a .safetensors file.")
+        fault = "is a folder" if path.is_dir() else "no such file"
+        raise DetlabError(f"{path}: {fault}. Expected detlab {kind}, in a .safetensors file.")
     try:
         with safe_open(path, framework="pt") as file:
             header = msgspec.json.decode((file.metadata() or {}).get(KEY, "{}"), type=dict[str, Any])
