@@ -11,7 +11,9 @@ from detlab.cfg.settings import Augment
 from detlab.data import loader as loader_module
 from detlab.data.dataset import Dataset
 from detlab.data.loader import Loader
+from detlab.data.pool import Pool, Sample
 from detlab.data.render import recolour
+from detlab.data.scenes import Scenes, scene_targets
 from detlab.utils.errors import DetlabError
 
 PLAIN = {"hue": 0, "saturation": 0, "value": 0}
@@ -161,3 +163,21 @@ def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, mo
     whole, blocks = (Loader(rectangles, Augment(), short_waits=short, **options) for short in (False, True))
     assert same(whole.batch(0, 64), blocks.batch(0, 64))
     assert len(blocks._pool(0, 64).images) < len(whole._pool(0, 64).images) == len(rectangles)
+
+
+@pytest.mark.parametrize(
+    ("box", "kept"),
+    [
+        ([-80, 0, 10, 20], [[0, 0, 10, 20]]),  # a ninth shows
+        ([-100, 0, 10, 20], []),  # an eleventh shows
+        ([5, 5, 7.1, 20], [[5, 5, 7.1, 20]]),
+        ([5, 5, 7, 20], []),
+        ([5, 5, 8, 300], [[5, 5, 8, 300]]),
+        ([5, 5, 8, 310], []),
+    ],
+)
+def test_a_box_stays_unless_it_is_nearly_gone_tiny_or_a_sliver(box, kept):
+    sample = Sample(np.zeros((320, 320, 3), np.uint8), np.array([box], float), np.array([0]))
+    pool = Pool.fill(np.array([0]), lambda _: sample, 320, torch.device("cpu"), 1)
+    scenes = Scenes(np.array([[[1]]]), np.zeros((1, 1, 1, 2), int), np.eye(3)[None])
+    assert scene_targets(scenes, pool, 320)[:, 2:].tolist() == kept

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detlab.cfg.loss import Loss
+from detlab.models.catalogue import build_model
 from detlab.models.detector import Detector
 from detlab.models.spec import resolve
-from detlab.training.losses.objective import DetectionObjective
+from detlab.training.losses.anchor_free import distribution_focal_loss
+from detlab.training.losses.objective import DetectionObjective, loss_for
 from detlab.training.losses.targets import Targets
 
 HEADS = {
@@ -135,3 +137,14 @@ def test_the_anchor_based_loss_equals_its_definition_written_as_loops():
         expected += torch.cat([torch.tensor(matches).mean(dim=0), balance * bce(level[..., 4], present)[None]])
     gains = torch.tensor([0.05, 0.5 * 3 / 80, (64 / 640) ** 2]) * 3 / 2
     torch.testing.assert_close(terms_of(objective, rows), expected * gains, rtol=1e-4, atol=0)
+
+
+def test_a_distance_is_shared_between_its_two_bins_and_ends_just_short_of_the_last():
+    chances = torch.tensor([0.1, 0.2, 0.3, 0.4])
+    shares = torch.tensor([[1, 0, 0, 0], [0, 0.75, 0.25, 0], [0, 0, 0.5, 0.5], [0, 0, 0.01, 0.99]])
+    losses = distribution_focal_loss(chances.log(), torch.tensor([-1, 1.25, 2.5, 9]))
+    torch.testing.assert_close(losses, -shares @ chances.log())
+
+
+def test_objectness_counts_most_at_the_finest_of_three_levels():
+    assert loss_for(build_model("yolov5n").head, Loss()).balance == [4, 1, 0.4]
