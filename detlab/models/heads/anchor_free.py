@@ -107,7 +107,7 @@ class Detect(Head):
         if self.both_branches:
             one_to_one = predict(self.one2one_cv2, self.one2one_cv3, [x.detach() for x in features])
             return DualPredictions(predict(self.cv2, self.cv3, features), one_to_one)
-        return predict(*self._pairs()[self.nms_free], features)
+        return predict(*self._pairs()[int(self.nms_free)], features)  # torch 2.9 compiles no bool index
 
     def decode(self, predictions: Predictions | DualPredictions) -> tuple[Tensor, Tensor]:
         chosen = predictions[self.nms_free] if isinstance(predictions, DualPredictions) else predictions
