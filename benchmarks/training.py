@@ -1,6 +1,7 @@
 """Training beside Ultralytics. Each run is a fresh process, and the sides take turns.
 
 python benchmarks/training.py time-to-ap --data DATA --out DIR --epochs 8
+python benchmarks/training.py reference --data DATA --out DIR
 python benchmarks/training.py throughput --out DIR [--data DATA] [--device 0 --imgsz 640 --batch 128]
 python benchmarks/training.py study --out DIR [--data DATA] [--device 0]
 python benchmarks/training.py feeding --out DIR [--data DATA]
@@ -118,6 +119,18 @@ def time_to_ap(bench: Bench, *, epochs: int, peer_repeats: int = 1, tuned: bool 
         for side, (name, cost) in runs.items():
             sides.setdefault(side, []).append(cost | bench.average_precision(name))
     show(sides, "wall")
+
+
+@app.command
+def reference(bench: Bench, *, epochs: int = 50) -> None:
+    """The published recipe on both sides, whose APs should agree."""
+    sides = {"detlab": [], "peer": []}
+    for seed in range(bench.repeats):
+        bench.ours(name := f"detlab-reference-{seed}", "train", recipe="reference", epochs=epochs, seed=seed)
+        sides["detlab"].append(bench.average_precision(name))
+        bench.theirs(name := f"peer-reference-{seed}", optimizer="SGD", epochs=epochs, seed=seed)
+        sides["peer"].append(bench.average_precision(name))
+    show(sides, "AP", higher_is_better=True)
 
 
 @app.command
