@@ -12,6 +12,8 @@ Without --data, images are generated. Runs that DIR already holds are not repeat
 
 import contextlib
 import csv
+import functools
+import itertools
 import json
 import os
 import shutil
@@ -21,6 +23,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import peer
 from cyclopts import App, Parameter
@@ -162,8 +165,16 @@ def study(bench: Bench, *, epochs: int = 15) -> None:
 
 
 @app.command
-def feeding(bench: Bench) -> None:
-    """The host's work for an epoch on one core, with no cache. detlab's tensors go to the meta device."""
+def feeding(bench: Bench, *, copies: int = 5) -> None:
+    """The host's work for an epoch of `copies` of the validation images, on one core and with no cache.
+
+    detlab's tensors go to the meta device, from a buffer that is used again, as torch's pinned memory is for a GPU.
+    """
+    home = bench.peer_data.parent
+    for kind, copy in itertools.product(("images", "labels"), range(copies)):
+        shutil.copytree(home / kind / "val", home / kind / "fed" / str(copy), dirs_exist_ok=True)
+    fed = home / "fed.yaml"
+    fed.write_text(bench.peer_data.read_text().replace("images/train", "images/fed"))
     peer.go_offline(bench.out / "peer-settings")
     import cv2
     import torch
@@ -172,14 +183,15 @@ def feeding(bench: Bench) -> None:
     from ultralytics.data.utils import check_det_dataset
 
     from detlab.cfg.settings import Augment
-    from detlab.data import loader
+    from detlab.data import loader, pool
     from detlab.data.readers import read_data
 
     torch.set_num_threads(1), cv2.setNumThreads(1)
     loader.cache_budget = lambda device: 0
     loader.render = lambda scenes, pool, size: torch.empty(len(scenes.slots), 0, 0, 0, device="meta")  # a GPU's part
     loader.recolour = lambda images, colours: images
-    dataset, described = read_data(bench.data).splits["train"], check_det_dataset(str(bench.peer_data))
+    pool.torch = SimpleNamespace(uint8=torch.uint8, empty=functools.cache(torch.empty))
+    dataset, described = read_data(fed, ("train",)).splits["train"], check_det_dataset(str(fed))
     theirs = build_yolo_dataset(get_cfg(overrides={"imgsz": bench.imgsz}), described["train"], bench.batch, described)
     options = {"batch": bench.batch, "imgsz": bench.imgsz, "seed": 0, "device": torch.device("meta"), "workers": 1}
     ours, sides = loader.Loader(dataset, Augment(), **options), {"detlab": [], "peer": []}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,14 +14,19 @@ from detlab.evaluation.metrics import Curves
 from detlab.evaluation.records import GroundTruth
 from detlab.utils.errors import DetlabError
 from detlab.utils.seeding import generator
+from detlab.utils.threads import in_threads
 
 CALIBRATION_DRAWS = 200
+DRAWS_AT_ONCE = 100  # bounds the memory that their weights take
 
 
 def resample(table: MatchTable, *, draws: int) -> NDArray[np.float64]:
     """[draws] the AP on each drawn set. The sets depend on the ground truth alone, so all runs meet the same ones."""
     curves, sets = Curves(table), islice(image_weights(table.truth), draws)
-    return np.array([weighted_average_precision(curves, weights) for weights in sets])
+    figures: list[float] = []
+    while some := list(islice(sets, DRAWS_AT_ONCE)):
+        figures += in_threads(partial(weighted_average_precision, curves), some)
+    return np.array(figures)
 
 
 def widening(truth: GroundTruth) -> float:

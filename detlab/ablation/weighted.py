@@ -26,7 +26,7 @@ def weighted_average_precision(curves: Curves, weights: Indices) -> float:
     return _mean_precision(objects, curves.bounds, counts, np.empty_like(RECALL_LEVELS))
 
 
-@njit
+@njit(nogil=True)
 def _count(tally: Tally, bounds: Indices, weights: Indices, counts: NDArray[np.int32]) -> None:
     """Fill `counts` [P] with the weight of the tally's detections up to each peak."""
     totals, total = np.empty(len(tally.images) + 1, np.int32), 0
@@ -40,7 +40,7 @@ def _count(tally: Tally, bounds: Indices, weights: Indices, counts: NDArray[np.i
             counts[peak] = totals[np.uint64(tally.stops[peak])] - before
 
 
-@njit(error_model="numpy")
+@njit(nogil=True, error_model="numpy")
 def _mean_precision(
     objects: NDArray[np.number], bounds: Indices, counts: NDArray[np.int32], best: NDArray[np.float64]
 ) -> float:

@@ -1,6 +1,5 @@
 """`detlab.predict`, and `detlab.Predictor` for a model that is used again and again."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -22,8 +21,7 @@ from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import new_folder
-
-WORKERS = min(os.cpu_count() or 1, 16)
+from detlab.utils.threads import THREADS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +80,7 @@ class Predictor:
             self.thresholds,
             imgsz=self.imgsz,
             batch=self.batch,
-            workers=WORKERS,
+            workers=THREADS,
             on_error=on_error,
         )
 
@@ -124,7 +122,7 @@ def predict(
             from detlab.deploy.prediction_files import writing
 
             settings = {"weights": weights, "imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
-            files = writing(folder, settings, pictures=pictures, text_scores=save_conf, workers=WORKERS)
+            files = writing(folder, settings, pictures=pictures, text_scores=save_conf, workers=THREADS)
             save = stack.enter_context(files)
         show = stack.enter_context(progress_bar("Predicting"))
         for images, (frame, prediction) in enumerate(predictor._run(items, skip), start=1):

@@ -1,6 +1,5 @@
 """`detlab.val`. Scoring a results file imports no torch."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from detlab.evaluation.scoring import Evaluator, score, write_evaluation
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_json
+from detlab.utils.threads import THREADS
 
 Split = Literal["train", "val", "test"]
 
@@ -88,7 +88,7 @@ def _score_weights(weights: Path, data: Path, options: _Options) -> ValResult:
         log.info(note)
     dataset, imgsz = read.splits[options.split], options.imgsz or network.imgsz or 640
     thresholds = Thresholds(conf=options.conf, iou=options.iou)
-    validator = Validator(dataset, imgsz, thresholds, workers=min(os.cpu_count() or 1, 16))
+    validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
     found = validator.detections(network, options.batch)
     return _report(validator.truth, found, options, dataset.path, imgsz, read.counts)
 

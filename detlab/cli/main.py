@@ -1,5 +1,7 @@
 """The `detlab` command. Each subcommand is imported when it is used, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -28,6 +30,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake of the user's, 128 + N after signal N."""
+    atexit.register(gc.freeze)  # or Python spends half a second collecting the objects of torch on its way out
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a user's names
     app = App(

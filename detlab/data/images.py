@@ -32,7 +32,12 @@ TURNS = {
     7: (True, True, True),
     8: (True, False, True),
 }
-JPEG_REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+# OpenCV's flags for grey are the bare reductions. Those for colour also ask for BGR.
+JPEG_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
@@ -106,11 +111,11 @@ def _decode_jpeg(content: bytes, stored: tuple[int, int], target: tuple[int, int
         for factor, flag in JPEG_REDUCTIONS.items()
         if all(side >= goal * max(factor, 2 * (-side % factor)) for side, goal in zip(stored, target, strict=True))
     )
-    flags = next(fitting, cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
+    flags = next(fitting, 0) | cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if pixels is None:
         raise OSError("its pixels cannot be decoded")
-    return cast(NDArray[np.uint8], cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels))
+    return cast(NDArray[np.uint8], pixels)
 
 
 def _as_rgb(image: Image.Image) -> NDArray[np.uint8]:

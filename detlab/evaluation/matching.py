@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from detlab.evaluation.pairing import Bits, Indices, falling, find_pairs, places_in_runs, play, stable_order
 from detlab.evaluation.records import Detections, GroundTruth
+from detlab.utils.threads import in_threads
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # inclusive areas
 COCO_CAP = 100  # COCO scores this many detections of one class in one image
+DETECTIONS_AT_ONCE = 2**18  # classes never compete, so threads match them in parts of about this size
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,23 @@ def fitting_cap(truth: GroundTruth) -> int:
 
 def match(truth: GroundTruth, detections: Detections) -> MatchTable:
     """Match up to `fitting_cap`. A worse detection never changes a better one's match, so it serves lower caps."""
-    cap, class_count = fitting_cap(truth), len(truth.classes)
+    cap = fitting_cap(truth)
+    part_of_class = np.bincount(detections.labels).cumsum() // DETECTIONS_AT_ONCE
+    parts = part_of_class[detections.labels]
+
+    def match_part(part: int) -> MatchTable:
+        return _match(truth, detections.select(np.flatnonzero(parts == part)), cap)
+
+    tables = in_threads(match_part, np.unique(part_of_class).tolist() or [0])
+    starts = np.cumsum([0, *(len(table.scores) for table in tables[:-1])])
+    rows = np.concatenate([table.rows + start for table, start in zip(tables, starts, strict=True)])
+    columns = "images", "labels", "scores", "ranks", "fits", "matched", "hits"
+    joined = {name: np.concatenate([getattr(table, name) for table in tables]) for name in columns}
+    return MatchTable(truth, tables[0].required, cap, rows=rows, **joined)
+
+
+def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
+    class_count = len(truth.classes)
     order = best_first(truth, detections, within=detections.labels)
     images, labels = detections.images[order], detections.labels[order]
 

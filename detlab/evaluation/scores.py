@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from detlab.evaluation.matching import COCO_CAP, MatchTable
 from detlab.evaluation.metrics import Curves, defined_mean, recall
 from detlab.evaluation.records import GroundTruth
+from detlab.utils.threads import in_threads
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
@@ -38,10 +39,10 @@ class Scores:
 
 def summarise(table: MatchTable) -> Scores:
     sizes = ("small", "medium", "large")
-    precision = Curves(table).precision()
+    precision, *by_size = in_threads(lambda size: Curves(table, size=size).precision(), ("all", *sizes))
     figures = [
         *(precision, precision[0], precision[5]),
-        *(Curves(table, size=size).precision() for size in sizes),
+        *by_size,
         *(recall(table, cap=cap) for cap in (1, 10, COCO_CAP)),
         *(recall(table, size=size) for size in sizes),
     ]

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -31,6 +30,7 @@ from detlab.utils.devices import choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.files import absolute, to_json
 from detlab.utils.tensor_files import digest
+from detlab.utils.threads import THREADS
 
 DEFAULT_MODEL, DEFAULT_IMGSZ, DEFAULT_EPOCHS = "yolov8n", 640, 100
 LEAST_OBJECT_SIDE = 10  # pixels that the smallest quarter of the objects keep in a run's early, smaller images
@@ -143,7 +143,7 @@ def _resolve(settings: Settings, model: Detector, data: Data, device: torch.devi
 
     images, imgsz = len(data.splits["train"]), model.imgsz or DEFAULT_IMGSZ
     choose(imgsz=imgsz, amp=choose_precision(settings.amp, device), threads=torch.get_num_threads())
-    choose(device=device.type, workers=min(os.cpu_count() or 1, 16))
+    choose(device=device.type, workers=THREADS)
     image_bytes = bytes_per_image(model, imgsz, settings.amp)
     choose(batch=min(ranks.gather(fitting_batch(image_bytes, images, device))) * ranks.count())
     batch = int(settings.batch)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detlab.evaluation import pairing
+from detlab.evaluation import matching, pairing
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.scoring import score_files, write_evaluation
 from tests.evaluation.cases import judge, make_case, write_case
@@ -52,6 +52,12 @@ def test_generated_files_score_as_in_pycocotools(tmp_path_factory, seed, images,
 def test_pairs_found_in_batches_score_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(pairing, "PAIRS_AT_ONCE", 7)
     assert_exact(write_case(tmp_path, *make_case(0)))
+
+
+@pytest.mark.parametrize("at_once", [1, 60])
+def test_classes_matched_in_parts_score_the_same(tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr(matching, "DETECTIONS_AT_ONCE", at_once)
+    assert_exact(write_case(tmp_path, *make_case(0, classes=3, detections=150)))
 
 
 @pytest.mark.parametrize("found", [7, 14, 28, 35, 57, 70])
