@@ -53,7 +53,8 @@ def train(data: str, out: Path, *, model: str, threads: int, **options) -> None:
     import ultralytics.engine.trainer
     from ultralytics import YOLO
 
-    ultralytics.engine.trainer.check_amp = lambda model: True  # its self-check downloads a model
+    # Its self-check downloads a model on a GPU. On a CPU it answers no, and emulated bf16 would be ten times slower.
+    ultralytics.engine.trainer.check_amp = lambda model: next(model.parameters()).is_cuda
     seconds = []
 
     def clock(sign: int) -> float:
