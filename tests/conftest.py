@@ -50,6 +50,19 @@ def tiny(shapes, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def own_registries(monkeypatch):
+    """What a test registers is forgotten afterwards."""
+    import detlab.models.spec  # noqa: F401  (which registers the shipped blocks)
+    from detlab.models.activations import ACTIVATIONS
+    from detlab.models.blocks.registry import BLOCKS
+
+    for registry in (ACTIVATIONS, BLOCKS):
+        for name in ("_factories", "_names"):
+            monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
+    monkeypatch.setattr("detlab.models.plugins._loaded", [])
+
+
+@pytest.fixture(autouse=True)
 def own_pillow(monkeypatch):
     """Importing Ultralytics replaces Pillow's `open` for every test that follows."""
     monkeypatch.setattr(Image, "open", open_image)

@@ -1,4 +1,3 @@
-import copy
 import shutil
 
 import pytest
@@ -30,17 +29,6 @@ def finished(small, tmp_path_factory):
 def moved(finished, tmp_path):
     """A copy of that study's folder."""
     return shutil.copytree(finished.report.parent, tmp_path / "moved")
-
-
-@pytest.fixture
-def own_registry(monkeypatch):
-    """What the test registers is forgotten afterwards."""
-    from detlab.models import plugins
-    from detlab.models.activations import ACTIVATIONS
-
-    for name, content in vars(ACTIVATIONS).items():
-        monkeypatch.setattr(ACTIVATIONS, name, copy.copy(content))
-    monkeypatch.setattr(plugins, "_loaded", [])
 
 
 @pytest.fixture

@@ -48,9 +48,7 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_workers_end_with_their_parent_and_the_study_continues_exactly(
-    number, small, tmp_path, own_registry, no_figures
-):
+def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, small, tmp_path, no_figures):
     options = small | {"data": str(small["data"]), "epochs": 10, "out": str(tmp_path / "study")}
     options |= {"acts": ["halved", "relu"], "seeds": 1, "jobs": 2}
     (tmp_path / "script.py").write_text(SCRIPT.format(options=options))
@@ -80,7 +78,7 @@ def test_workers_end_with_their_parent_and_the_study_continues_exactly(
     assert straight.weights.read_bytes() == (run / "last.safetensors").read_bytes()
 
 
-def test_an_activation_that_cannot_be_sent_runs_in_this_process(small, tmp_path, own_registry, no_figures):
+def test_an_activation_that_cannot_be_sent_runs_in_this_process(small, tmp_path, no_figures):
     lock, callers = threading.Lock(), set()
 
     @detlab.register_activation("guarded")

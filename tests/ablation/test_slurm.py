@@ -98,7 +98,7 @@ def cluster(tmp_path_factory):
                 daemon.wait()
 
 
-def test_an_interrupted_study_on_slurm_equals_the_local_one(cluster, small, tmp_path, own_registry, capsys):
+def test_an_interrupted_study_on_slurm_equals_the_local_one(cluster, small, tmp_path, capsys):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     settings = {key: str(value) for key, value in small.items() if key != "draws"} | {"epochs": 10}
     study = {"settings": settings, "acts": ["silu", "halved"], "seeds": 2, "plugins": ["plugin.py"], "slurm": JOB}

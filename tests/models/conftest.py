@@ -6,8 +6,6 @@ import torch
 import yaml
 from torch import nn
 
-from detlab.models.activations import ACTIVATIONS
-from detlab.models.blocks.registry import BLOCKS
 from detlab.utils.console import log
 
 
@@ -77,12 +75,3 @@ def warned(monkeypatch):
     messages = []
     monkeypatch.setattr(log, "warning", messages.append)
     return messages
-
-
-@pytest.fixture
-def scratch_registries(monkeypatch):
-    """What a test registers is forgotten afterwards."""
-    for registry in (ACTIVATIONS, BLOCKS):
-        for name in ("_factories", "_names"):
-            monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
-    monkeypatch.setattr("detlab.models.plugins._loaded", [])

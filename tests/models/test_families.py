@@ -48,7 +48,7 @@ class Probe(nn.Module):
 
 
 @pytest.fixture
-def probed(scratch_registries, warned):
+def probed(warned):
     """Builds a model with the probe, and runs it: the model, and the nonlinear functions that ran."""
     detlab.register_activation("probe")(Probe)
 

@@ -14,7 +14,6 @@ from detlab.models.summary import summarise
 from detlab.models.weights import load_weights, save_weights
 from detlab.utils.errors import DetlabError
 
-pytestmark = pytest.mark.usefixtures("scratch_registries")
 PLUGIN = '''
 from __future__ import annotations
 
