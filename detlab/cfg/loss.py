@@ -12,8 +12,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class Loss(Schema):
     box: NonNegativeFloat = 7.5
     """The gain of the CIoU term, in an anchor-free head."""
-    cls: NonNegativeFloat = 0.5
-    """The gain of the class term."""
+    cls: NonNegativeFloat = 1.5
+    """The gain of the class term, in an anchor-free head. YOLOv8 was published with 0.5, which learns more slowly."""
     dfl: NonNegativeFloat = 1.5
     """The gain of the distribution focal term, or of the L1 term in a head with one bin."""
     top_k: int = Field(default=10, ge=1, le=100)
@@ -28,5 +28,7 @@ class Loss(Schema):
     """The one-to-many branch's share of an end-to-end head's loss, at the start of the run and at its end."""
     anchor_box: NonNegativeFloat = 0.05
     """The gain of the CIoU term, in an anchor-based head."""
+    anchor_cls: NonNegativeFloat = 0.5
+    """The gain of the class term, in an anchor-based head."""
     objectness: NonNegativeFloat = 1.0
     """The gain of the objectness term, in an anchor-based head."""

@@ -11,6 +11,8 @@ ema: 0.9999
 bn_momentum: 0.03
 progressive: []
 priors: false
+loss:
+  cls: 0.5
 augment:
   close_mosaic: 10 epochs
   scale: 0.5

@@ -29,7 +29,7 @@ class AnchorBasedLoss:
 
         # The gains were tuned for three levels, 80 classes and 640 px.
         area = grids[0][0] * grids[0][1] * (self.head.strides[0] / 640) ** 2
-        class_gain = gains.cls * self.head.classes / 80
+        class_gain = gains.anchor_cls * self.head.classes / 80
         return torch.stack([gains.anchor_box * box, class_gain * classes, gains.objectness * area * objectness])
 
     def _level(self, index: int, logits: Tensor, grid: tuple[int, int], targets: Targets) -> Tensor:

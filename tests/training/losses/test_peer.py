@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from detlab.cfg.loss import Loss
+from detlab.cfg.loader import load_settings
 from detlab.models.catalogue import build_model
 from detlab.models.heads.anchor_free import DualPredictions, Predictions
 from detlab.models.heads.base import cell_centres
@@ -53,7 +53,8 @@ def test_values_and_gradients_equal_the_peers(pair, seed, count, epoch):
 
     padded = Targets(*(torch.cat([column, column.new_zeros(3, *column.shape[1:])]) for column in targets))
     predictions = DualPredictions(*ours) if head.end_to_end else ours[0]
-    our_terms = loss_for(head, Loss())(predictions, padded, torch.tensor(epoch / (EPOCHS - 1))) * BATCH
+    published = load_settings({"data": ".", "recipe": "reference"}).loss
+    our_terms = loss_for(head, published)(predictions, padded, torch.tensor(epoch / (EPOCHS - 1))) * BATCH
 
     criterion = peer.init_criterion()
     for _ in range(epoch * head.end_to_end):
