@@ -19,7 +19,7 @@ from detlab.data.readers import read_data
 from detlab.deploy.sources import find_items
 from detlab.utils.errors import DetlabError
 
-CONF = 0.1
+CONF = 0.03
 
 
 @pytest.fixture(scope="module")
