@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from detlab.cfg.loader import Options, differences, load_settings, merge
+from detlab.cfg.loader import Options, differences, load_settings
 from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.data.readers import Data
 from detlab.training.plan import Plan, load_data, make_plan
@@ -32,10 +32,10 @@ def data_reader() -> Reader:
     return reader
 
 
-def plan_arm(name: str, options: Options, shared: Options, read: Reader, *, remote: bool = False) -> Plan:
-    """The arm's plan for seed 0, with `shared` on top of its own options."""
+def plan_arm(name: str, options: Options, defaults: Options, read: Reader, *, remote: bool = False) -> Plan:
+    """The arm's plan for seed 0."""
     try:
-        settings = load_settings(merge(options, shared | {"seed": 0}))
+        settings = load_settings(options | {"seed": 0}, defaults)
         plan = make_plan(settings, read(settings), remote=remote)
     except DetlabError as error:
         raise DetlabError(f"Arm '{name}': {error}") from error

@@ -16,7 +16,7 @@ from detlab.ablation.study import Study
 from detlab.ablation.study_folder import BUDGET, COSTS, RECORD, SUMMARY, Record, arm_folder, read_record
 from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
 from detlab.ablation.work import Budget, Pacing, Run, Timing, Work
-from detlab.cfg.loader import Options, load_settings
+from detlab.cfg.loader import Options, load_settings, merge
 from detlab.cfg.units import seconds
 from detlab.deploy import require_onnx
 from detlab.training.plan import Plan
@@ -77,9 +77,8 @@ class _Runner:
         """With `steps` in place of a time."""
         plans = {}
         for name, options in self.arms.items():
-            plans[name] = plan = plan_arm(
-                name, options, self._shared(options, steps), self.read, remote=self.on_cluster
-            )
+            decided = merge(options, self._shared(options, steps))
+            plans[name] = plan = plan_arm(name, decided, self.record.defaults, self.read, remote=self.on_cluster)
             if options.get("batch") == "auto":
                 self.record.batch = int(plan.settings.batch)
         refuse_incomparable(plans)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from detlab.cfg.loader import default_options
 from detlab.training.run_folder import CONFIG
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json
@@ -25,6 +26,7 @@ class Record:
     version: Literal[1] = 1  # of the study folder's format
     study: dict[str, Any] = field(default_factory=dict)  # as it was last given
     folders: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[\w-]+$")]] = field(default_factory=dict)  # by arm
+    defaults: dict[str, Any] = field(default_factory=default_options)  # of the version of detlab that began it
     threads: int | None = None
     batch: int | None = None  # what `auto` came to on the baseline
 

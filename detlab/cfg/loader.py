@@ -23,10 +23,16 @@ def gather_options(
     return merge(merge(read_options(config) if config else {}, given), assignments)
 
 
-def load_settings(given: Options) -> Settings:
+def load_settings(given: Options, defaults: Options | None = None) -> Settings:
+    """`defaults` stand in for those of this version, under the recipe."""
     if "data" not in given:
         raise DetlabError("No data is named. Give --data a dataset folder or a dataset YAML.")
-    return Settings.parse(merge(_read_recipe(str(given.get("recipe", "fast"))), given))
+    recipe = _read_recipe(str(given.get("recipe", "fast")))
+    return Settings.parse(merge(merge(defaults or {}, recipe), given))
+
+
+def default_options() -> Options:
+    return Settings.parse({"data": "."}).model_dump(mode="json", exclude={"data"})
 
 
 def read_options(path: Path) -> Options:
