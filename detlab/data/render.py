@@ -14,15 +14,12 @@ from detlab.utils.devices import upload
 
 def render(scenes: Scenes, pool: Pool, size: int) -> Tensor:
     """[B, 3, S, S] in 0..255."""
-    canvases = _paste(scenes, pool).permute(0, 3, 1, 2)
+    canvases = _paste(scenes, pool).permute(0, 3, 1, 2).float()
     to_canvas = np.linalg.inv(scenes.maps)[:, :2] * (2 / canvases.shape[-1]) - (0, 0, 1)  # its sides are −1 and 1
     across, down, origin = upload(to_canvas.astype(np.float32), canvases.device)[:, None, None].unbind(-1)
     centres = torch.arange(size, device=canvases.device) + 0.5
     grid = (across * centres[:, None] + origin) + down * centres[:, None, None]
-    together = torch.get_num_threads() if canvases.is_cpu else len(canvases)  # as floats, only a few fit a CPU's cache
-    parts = zip(canvases.split(together), grid.split(together), strict=True)
-    images = [F.grid_sample(part.float(), at, padding_mode="border", align_corners=False) for part, at in parts]
-    return torch.cat(images)
+    return F.grid_sample(canvases, grid, padding_mode="border", align_corners=False)
 
 
 def _paste(scenes: Scenes, pool: Pool) -> Tensor:
