@@ -13,7 +13,7 @@ class Loss(Schema):
     box: NonNegativeFloat = 7.5
     """The gain of the CIoU term, in an anchor-free head."""
     cls: NonNegativeFloat = 1.5
-    """The gain of the class term, in an anchor-free head. YOLOv8 was published with 0.5, which learns more slowly."""
+    """The gain of the class term, in an anchor-free head. YOLOv8 was published with 0.5."""
     dfl: NonNegativeFloat = 1.5
     """The gain of the distribution focal term, or of the L1 term in a head with one bin."""
     top_k: int = Field(default=10, ge=1, le=100)
