@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from scipy.special import expit, stdtrit
 
 from detlab.ablation.comparison import MARGIN
-from detlab.ablation.resampling import resample, widening
+from detlab.ablation.resampling import inflation_factor, resample
 from detlab.ablation.statistics import Difference
 from detlab.evaluation.matching import match
-from detlab.evaluation.metrics import Curves, defined_mean
 from detlab.evaluation.pairing import places_in_runs
 from detlab.evaluation.records import Detections, GroundTruth
+from detlab.evaluation.scores import Curves, defined_mean
 from detlab.utils.seeding import generator
 
 Floats = NDArray[np.float64]
@@ -95,7 +95,7 @@ class Detectors:
             ]
             arms.append([[defined_mean(Curves(table).precision()), *resample(table, draws=DRAWS)] for table in tables])
         differences = np.subtract(*arms)
-        return differences[:, 0], differences[:, 1:] * widening(truth)
+        return differences[:, 0], differences[:, 1:] * inflation_factor(truth)
 
     def _validation_set(self, random: np.random.Generator) -> tuple[GroundTruth, Floats]:
         """Images with very unequal numbers of objects, of ever rarer classes; and how easy each image is."""

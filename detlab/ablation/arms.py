@@ -20,7 +20,7 @@ Reader = Callable[[Settings], Data]
 
 
 def data_reader() -> Reader:
-    """`load_data`, for each dataset once."""
+    """Return a function like `load_data` that reads each dataset only once."""
     read: dict[tuple[Path, bool, bool], Data] = {}
 
     def reader(settings: Settings) -> Data:
@@ -33,7 +33,7 @@ def data_reader() -> Reader:
 
 
 def plan_arm(name: str, options: Options, defaults: Options, read: Reader, *, remote: bool = False) -> Plan:
-    """The arm's plan for seed 0."""
+    """Check an arm, and return its plan for seed 0."""
     try:
         settings = load_settings(options | {"seed": 0}, defaults)
         plan = make_plan(settings, read(settings), remote=remote)
@@ -53,12 +53,12 @@ def steps_of(plan: Plan) -> int:
 def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
     (baseline_name, baseline), *_ = plans.items()
     if baseline.data.splits["val"].crowd.all():
-        raise DetlabError(f"{baseline.settings.data}: the validation split has no box, so there is no AP to compare.")
+        raise DetlabError(f"{baseline.settings.data}: the validation split has no box, so there is no mAP to compare.")
     seen: list[tuple[str, dict[str, Any]]] = []
     for name, plan in plans.items():
         if plan.identity["val images or labels"] != baseline.identity["val images or labels"]:
             raise DetlabError(f"Arm '{name}' has other validation data than '{baseline_name}'. Give all arms the same.")
-        essence = _essence(plan)
+        essence = _signature(plan)
         for other in (other for other, theirs in seen if theirs == essence):
             raise DetlabError(
                 f"The arms '{other}' and '{name}' are the same model with the same settings. Leave one out."
@@ -67,7 +67,7 @@ def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
 
 
 def changes_from(baseline: Plan, plan: Plan) -> dict[str, Any]:
-    """The resolved settings in which an arm differs, by dotted key."""
+    """Return the resolved settings in which an arm differs, by dotted key."""
     found = differences(baseline.settings.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
     return {key: value for key, (_, value) in found.items() if key != "val_every"}
 
@@ -90,7 +90,7 @@ def may_share_batches(*plans: Plan) -> bool:
     return all(other == first for other in others)
 
 
-def _essence(plan: Plan) -> dict[str, Any]:
-    """All that decides what a run computes, however it was spelt."""
+def _signature(plan: Plan) -> dict[str, Any]:
+    """Return all that decides what a run computes, however it was spelt."""
     settings = plan.settings.model_dump(exclude={*NAMES, *INCIDENTAL, "val_every", "epochs", "progressive"})
     return settings | plan.identity | {"steps": steps_of(plan), "phases": plan.phases}

@@ -1,36 +1,23 @@
-"""Compare arms with a baseline: finished runs over seeds and images, or results files over images alone."""
+"""`detlab.compare` and its result. The command's help imports this module, so all that is heavy is imported late."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from detlab.ablation.grouping import distinct_names, group_runs
-from detlab.ablation.resampling import resample, widening
-from detlab.ablation.statistics import Difference, Interval, Plan, Verdict, advice
-from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.matching import match
-from detlab.evaluation.records import GroundTruth
-from detlab.evaluation.scores import summarise
-from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
-from detlab.utils.console import progress_bar
+from detlab.ablation.statistics import Difference, Interval, SampleSize, Verdict
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_json
 
 DRAWS = 1000
 LEAST_DRAWS, MOST_DRAWS = 20, 100_000
-LEAST_IMAGES = 10  # the bootstrap of fewer says little about other images
 MARGIN = 0.005
 
 
 @dataclass(frozen=True)
-class Run:
+class RunScores:
     seed: int | None  # None for a results file
-    AP: float | None = None  # None if it diverged
+    AP: float | None = None  # mAP50-95; None if the run diverged
     metrics: dict[str, float | None] = field(default_factory=dict)
     per_class: dict[str, float | None] = field(default_factory=dict)
 
@@ -39,13 +26,13 @@ class Run:
 class Arm:
     name: str
     AP: float | None  # the mean of the runs; None if any diverged
-    runs: tuple[Run, ...]
+    runs: tuple[RunScores, ...]
     delta: float | None = None  # the mean paired difference from the baseline
     interval: Interval | None = None  # of `delta`; the intervals of all arms hold together at 95%
     verdict: Verdict = "undecided"
     note: str = ""  # the verdict's reason or remedy, in sentences
     uncorrected_interval: Interval | None = None  # holds at 95% on its own
-    plans: tuple[Plan, ...] = ()  # for an undecided arm: any one of these would settle it
+    plans: tuple[SampleSize, ...] = ()  # for an undecided arm: any one of these would settle it
     difference: Difference | None = None  # the variances behind the interval
 
 
@@ -60,17 +47,12 @@ class Comparison:
     draws: int
 
     def scope(self) -> str:
-        """What the intervals and verdicts mean, in sentences."""
+        """Say in sentences what the intervals and verdicts mean."""
         covered = f"the choice of the {self.images:,} validation images"
         covered += ", but not training's randomness" if self.over == "images" else " and of the seeds"
-        corrected = f" They are widened to hold together for {self.comparisons} comparisons." * (self.comparisons > 1)
-        return f"Intervals cover {covered}.{corrected} Equivalent means within {100 * self.margin:g} AP points."
-
-
-@dataclass(frozen=True, eq=False)
-class _Resampled:
-    run: Run
-    draws: NDArray[np.float64]  # [B] the run's AP on each drawn set; empty if it diverged
+        if self.comparisons > 1:
+            covered += f", and are widened to hold together for {self.comparisons} comparisons"
+        return f"Intervals cover {covered}. Equivalent means within {100 * self.margin:g} points of mAP50-95."
 
 
 def compare(
@@ -82,7 +64,23 @@ def compare(
     margin: float = MARGIN,
     out: Path | str | None = None,
 ) -> Comparison:
-    """Compare run folders, or results files against the ground truth `gt`. The first is the baseline's."""
+    """Compare finished runs, or COCO results files, with the first.
+
+    Args:
+        runs: Run folders. Those that differ only in their seed are one arm.
+        gt: A COCO annotation file, to score --detections against.
+        detections: Two or more COCO results files, from any framework.
+        draws: Sets of images that the bootstrap draws.
+        margin: The largest difference in mAP50-95, as a fraction, that counts as equivalent.
+        out: A folder for comparison.json. Without it, nothing is written.
+    """
+    from detlab.ablation.grouping import distinct_names, group_runs
+    from detlab.ablation.verdicts import compare_results, compare_runs
+
+    if not LEAST_DRAWS <= draws <= MOST_DRAWS:
+        raise DetlabError(f"--draws is {draws}. Give {LEAST_DRAWS} to {MOST_DRAWS:,}; {DRAWS:,} serve most needs.")
+    if not 0 <= margin < 1:
+        raise DetlabError(f"--margin is {margin}. Give a fraction from 0 to under 1: {MARGIN} is half a point.")
     if runs and not (gt or detections):
         comparison = compare_runs(group_runs(list(map(Path, runs))), draws=draws, margin=margin)
     elif gt and len(detections) > 1 and not runs:
@@ -94,142 +92,3 @@ def compare(
     if out is not None:
         write_json(Path(out, "comparison.json"), comparison)
     return comparison
-
-
-def compare_runs(
-    arms: Mapping[str, Mapping[int, Path | None]], *, draws: int = DRAWS, margin: float = MARGIN
-) -> Comparison:
-    """Each arm maps seeds to run folders, or to None for a run that diverged. The first arm is the baseline."""
-    if not arms or not all(arms.values()):
-        raise DetlabError("A comparison needs a baseline, and at least one run in each arm.")
-    truth = _common_truth([folder for runs in arms.values() for folder in runs.values() if folder])
-    files: dict[str, Mapping[int | None, Path | None]] = {
-        name: {seed: folder and folder / PREDICTIONS_FILE for seed, folder in sorted(runs.items())}
-        for name, runs in arms.items()
-    }
-    return _compare(truth, files, draws, margin)
-
-
-def compare_results(
-    ground_truth: Path, results: Mapping[str, Path], *, draws: int = DRAWS, margin: float = MARGIN
-) -> Comparison:
-    """Compare COCO results files as they are. The verdicts are about these files, not the methods that made them."""
-    return _compare(
-        read_ground_truth(ground_truth), {name: {None: file} for name, file in results.items()}, draws, margin
-    )
-
-
-def _common_truth(folders: Sequence[Path]) -> GroundTruth | None:
-    """The ground truth that all the runs were scored on; None if there is no run."""
-    if not folders:
-        return None
-    truth = read_ground_truth(folders[0] / GROUND_TRUTH_FILE)
-    for folder in folders[1:]:
-        if read_ground_truth(folder / GROUND_TRUTH_FILE).fingerprint() != truth.fingerprint():
-            raise DetlabError(
-                f"{folder / GROUND_TRUTH_FILE}: its images or labels are not those of {folders[0]}. "
-                "Compare only runs that were validated on the same data."
-            )
-    return truth
-
-
-def _compare(
-    truth: GroundTruth | None, files: Mapping[str, Mapping[int | None, Path | None]], draws: int, margin: float
-) -> Comparison:
-    if not LEAST_DRAWS <= draws <= MOST_DRAWS:
-        raise DetlabError(f"--draws is {draws}. Give {LEAST_DRAWS} to {MOST_DRAWS:,}; {DRAWS:,} serve most needs.")
-    if not 0 <= margin < 1:
-        raise DetlabError(f"--margin is {margin}. Give a fraction from 0 to under 1: {MARGIN} is half a point of AP.")
-    samples: dict[str, list[_Resampled]] = {name: [] for name in files}
-    work = [(name, seed, file) for name, runs in files.items() for seed, file in runs.items()]
-    with progress_bar("Resampling") as show:
-        for done, (name, seed, file) in enumerate(work, start=1):
-            samples[name].append(_resample(truth, seed, file, draws))
-            show(done / len(work))
-
-    (baseline_name, baseline), *others = samples.items()
-    arms = [_against(baseline, name, runs, truth) for name, runs in others]
-    comparisons = sum(arm.difference is not None for arm in arms)
-    first = _alone(baseline_name, baseline)
-    return Comparison(
-        baseline=baseline_name,
-        arms=(
-            first if first.AP is None else replace(first, delta=0.0, verdict="baseline"),
-            *(_judged(arm, margin, comparisons) for arm in arms),
-        ),
-        over="images" if baseline[0].run.seed is None else "seeds and images",
-        comparisons=comparisons,
-        margin=margin,
-        images=len(truth.image_ids) if truth else 0,
-        draws=draws,
-    )
-
-
-def _resample(truth: GroundTruth | None, seed: int | None, file: Path | None, draws: int) -> _Resampled:
-    if truth is None or file is None:
-        return _Resampled(Run(seed), np.empty(0))
-    table = match(truth, read_detections(file, truth))
-    scores = summarise(table)
-    return _Resampled(Run(seed, scores.metrics["AP"], scores.metrics, scores.per_class), resample(table, draws=draws))
-
-
-def _alone(name: str, samples: Sequence[_Resampled]) -> Arm:
-    """What can be said of an arm without the baseline."""
-    runs = tuple(sample.run for sample in samples)
-    if diverged := [str(run.seed) for run in runs if run.AP is None]:
-        note = f"{len(diverged)} of {len(runs)} runs diverged (seed {', '.join(diverged)}). Try a lower learning rate."
-        return Arm(name, None, runs, verdict="diverged", note=note)
-    return Arm(name, fmean(run.AP for run in runs if run.AP is not None), runs)
-
-
-def _against(
-    baseline: Sequence[_Resampled], name: str, samples: Sequence[_Resampled], truth: GroundTruth | None
-) -> Arm:
-    """The arm with its difference from the baseline, or with the reason why that has no interval."""
-    arm = _alone(name, samples)
-    if arm.AP is None or truth is None:
-        return arm
-    if any(sample.run.AP is None for sample in baseline):
-        return replace(arm, note="The baseline diverged. Compare with an arm that did not.")
-
-    pairs = _pairs(samples, baseline)
-    points = np.array([(ours.run.AP, theirs.run.AP) for ours, theirs in pairs], np.float64)
-    deltas, draws = points[:, 0] - points[:, 1], np.array([ours.draws - theirs.draws for ours, theirs in pairs])
-    arm = replace(arm, delta=float(deltas.mean()))
-    if (labelled := len(truth.labelled_images())) < LEAST_IMAGES:
-        return replace(arm, note=f"An interval needs {LEAST_IMAGES} images with objects, and there are {labelled}.")
-    images, draws = len(truth.image_ids), draws * widening(truth)
-    if samples[0].run.seed is None:
-        return replace(arm, difference=Difference.over_images(float(deltas[0]), draws[0], images))
-    if len(pairs) == 1:
-        return replace(arm, note="One seed cannot tell an effect from luck. Run at least 3 seeds of each arm.")
-    note = f"The difference is that of {len(pairs)} pairs of runs." if len(samples) != len(baseline) else ""
-    return replace(arm, note=note, difference=Difference.over_seeds_and_images(deltas, draws, images))
-
-
-def _pairs(ours: Sequence[_Resampled], theirs: Sequence[_Resampled]) -> list[tuple[_Resampled, _Resampled]]:
-    """Runs of the same seed, and then the others in order, as far as both arms have any."""
-    common = {sample.run.seed for sample in ours} & {sample.run.seed for sample in theirs}
-    ours, theirs = (sorted(arm, key=lambda sample: sample.run.seed not in common) for arm in (ours, theirs))
-    return list(zip(ours, theirs, strict=False))
-
-
-def _judged(arm: Arm, margin: float, comparisons: int) -> Arm:
-    if (difference := arm.difference) is None:
-        return arm
-    verdict = difference.verdict(margin, comparisons)
-    low, high = difference.interval(comparisons)
-    plans, notes = arm.plans, [arm.note]
-    if verdict == "undecided":
-        plans = difference.plans(margin, comparisons)
-        notes.append(advice(difference, plans))
-    elif verdict != "equivalent" and max(-low, high) <= margin:
-        notes.append("The difference is real, but smaller than the margin.")
-    return replace(
-        arm,
-        interval=(low, high),
-        uncorrected_interval=difference.interval(),
-        verdict=verdict,
-        plans=plans,
-        note=" ".join(notes).strip(),
-    )

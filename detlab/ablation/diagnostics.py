@@ -43,7 +43,7 @@ MEASURES = ("dead_channels", "zero_outputs", "negative_inputs", "saturated_input
 
 
 def diagnose(model: Detector, plan: Plan) -> list[LayerDiagnostics]:
-    """Every run of a study meets the same images, without augmentation."""
+    """Measure each layer of a trained model. Every run of a study meets the same images, without augmentation."""
     imgsz, images = int(plan.settings.imgsz), spread_sample(plan.data.splits["val"], IMAGES)
     batch = min(BATCH, len(images), int(plan.settings.batch))
     with closing(Loader(images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=plan.device, workers=1)) as loader:
@@ -56,8 +56,8 @@ def diagnose(model: Detector, plan: Plan) -> list[LayerDiagnostics]:
 
 
 def site_shares(model: Detector, batches: Sequence[Tensor]) -> dict[int, tuple[float, float, float, float]]:
-    """For each layer that has sites: its dead channels, zero outputs, negative inputs and saturated inputs."""
-    tallies = [[_Tally(site) for site in layer.modules() if isinstance(site, Site)] for layer in model.model]
+    """Return each layer's shares of dead channels, zero outputs, negative inputs and saturated inputs."""
+    tallies = [[_SiteStatistics(site) for site in layer.modules() if isinstance(site, Site)] for layer in model.model]
     try:
         with torch.no_grad():
             for images in batches:
@@ -75,8 +75,8 @@ def site_shares(model: Detector, batches: Sequence[Tensor]) -> dict[int, tuple[f
     return shares
 
 
-class _Tally:
-    """Counts what passes one site."""
+class _SiteStatistics:
+    """Counts the values that pass one activation site."""
 
     def __init__(self, site: Site) -> None:
         self.counts = torch.zeros(4, dtype=torch.long)  # values, zero outputs, negative inputs, saturated inputs
@@ -99,7 +99,7 @@ class _Tally:
 
 
 def _gradient_norms(model: Detector, batches: Sequence[Batch], plan: Plan) -> list[float]:
-    """Each layer's, in training mode and over all the batches."""
+    """Return each layer's gradient norm, in training mode and over all the batches."""
     objective = DetectionObjective(model.train().requires_grad_(), plan.settings.loss)
     with torch_seeded("diagnostics"):
         for images, targets in batches:

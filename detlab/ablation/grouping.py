@@ -43,7 +43,7 @@ def distinct_names(files: Sequence[Path]) -> list[str]:
 
 
 def _read_run(folder: Path) -> tuple[int, dict[str, Any]]:
-    """The seed, and the settings that make the arm."""
+    """Return a run's seed, and the settings that decide its arm."""
     path = folder / "config.yaml"
     if not path.is_file():
         raise DetlabError(
@@ -59,7 +59,7 @@ def _read_run(folder: Path) -> tuple[int, dict[str, Any]]:
 
 
 def _arm_name(config: Mapping[str, Any], configs: Sequence[Mapping[str, Any]]) -> str:
-    """The settings in which it differs from any other arm, or just the activation if that is all."""
+    """Name an arm by the settings in which it differs from any other, or by its activation if that is all."""
     own = {key: value for other in configs for key, (value, _) in differences(config, other).items()}
     if own.keys() <= {"act"}:
         return str(config.get("act") or "default")
@@ -67,7 +67,7 @@ def _arm_name(config: Mapping[str, Any], configs: Sequence[Mapping[str, Any]]) -
 
 
 def _numbered(names: Sequence[str]) -> list[str]:
-    """A name that came before is followed by a count."""
+    """Make names distinct by adding a count to those that came before."""
     uses: Counter[str] = Counter()
     numbered = []
     for name in names:

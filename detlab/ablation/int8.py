@@ -12,7 +12,7 @@ from detlab.training.plan import Plan
 
 @dataclass(frozen=True)
 class OnnxScores:
-    """The AP of a run's two files. Both take square images, so their difference is that of quantising alone."""
+    """The mAP50-95 of a run's two files. Both take square images, so they differ by quantisation alone."""
 
     fp32: float | None
     int8: float | None

@@ -1,4 +1,4 @@
-"""A study from its definition to its report."""
+"""Runs a study, from its definition to its report."""
 
 import shlex
 import signal
@@ -9,13 +9,21 @@ from pathlib import Path
 from detlab.ablation import local
 from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable, steps_of
 from detlab.ablation.costs import Costs
-from detlab.ablation.progress import following, roughly, seconds_left
 from detlab.ablation.report.page import write_report
 from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import BUDGET, COSTS, RECORD, SUMMARY, Record, arm_folder, read_record
+from detlab.ablation.study_folder import BUDGET, COSTS, STATE, SUMMARY, StudyState, arm_folder, read_state
 from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
-from detlab.ablation.work import Budget, Pacing, Run, Timing, Work
+from detlab.ablation.work import (
+    CostTask,
+    Run,
+    StepBudget,
+    StepBudgetTask,
+    Task,
+    format_duration,
+    reporting_progress,
+    seconds_left,
+)
 from detlab.cfg.loader import Options, load_settings, merge
 from detlab.cfg.units import seconds
 from detlab.deploy import require_onnx
@@ -28,7 +36,7 @@ from detlab.utils.folders import locked, new_folder
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueuedStudy:
     """A study whose jobs are on the cluster."""
 
     folder: Path
@@ -37,9 +45,11 @@ class Queued:
     command: str  # that shows the progress, and in the end the report
 
 
-def run_study(study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False) -> StudyResult | Queued:
+def run_study(
+    study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False
+) -> StudyResult | QueuedStudy:
     """Check every arm, do what is not yet done in `out`, and compare."""
-    runner = _Runner(study, read_record(out) if out else Record(), jobs, detach)
+    runner = _Runner(study, read_state(out) if out else StudyState(), jobs, detach)
     plans = runner.plan_arms()
     folder = (out or new_folder("ablate")).resolve()
     with locked(folder):
@@ -47,13 +57,13 @@ def run_study(study: Study, out: Path | None, *, jobs: int | None = None, detach
             return runner.run(folder, plans)
         except (StoppedError, KeyboardInterrupt) as error:
             number = error.args[1] if isinstance(error, StoppedError) else signal.SIGINT
-            state = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
-            raise StoppedError(f"Stopped. {state}. To continue: {_command(folder)}", number) from None
+            kept = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
+            raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}", number) from None
 
 
 class _Runner:
-    def __init__(self, study: Study, record: Record, jobs: int | None, detach: bool) -> None:
-        self.study, self.record, self.jobs, self.detach = study, record, jobs, detach
+    def __init__(self, study: Study, state: StudyState, jobs: int | None, detach: bool) -> None:
+        self.study, self.state, self.jobs, self.detach = study, state, jobs, detach
         self.arms, self.read = study.arm_options(), data_reader()
         self.given = load_settings(study.settings if "data" in study.settings else next(iter(self.arms.values())))
         self.seeds = study.seed_list(self.given.seed)
@@ -66,40 +76,40 @@ class _Runner:
             require_onnx()
         if jobs is not None and not 1 <= jobs <= local.MOST_JOBS:
             raise DetlabError(f"--jobs is {jobs}. Give 1 to {local.MOST_JOBS}.")
-        if record.folders and record.folders.keys().isdisjoint(self.arms):
+        if state.folders and state.folders.keys().isdisjoint(self.arms):
             raise DetlabError(
-                f"--out holds another study, of the arms {', '.join(record.folders)}. "
+                f"--out holds another study, of the arms {', '.join(state.folders)}. "
                 "Keep one of them to add arms to it, or give another --out."
             )
-        self._settle_threads()
+        self._fix_threads()
 
     def plan_arms(self, steps: int | None = None) -> dict[str, Plan]:
-        """With `steps` in place of a time."""
+        """Plan every arm. `steps` replaces a time budget once that has been measured."""
         plans = {}
         for name, options in self.arms.items():
             decided = merge(options, self._shared(options, steps))
-            plans[name] = plan = plan_arm(name, decided, self.record.defaults, self.read, remote=self.on_cluster)
+            plans[name] = plan = plan_arm(name, decided, self.state.defaults, self.read, remote=self.on_cluster)
             if options.get("batch") == "auto":
-                self.record.batch = int(plan.settings.batch)
+                self.state.batch = int(plan.settings.batch)
         refuse_incomparable(plans)
         return plans
 
-    def run(self, folder: Path, plans: dict[str, Plan]) -> StudyResult | Queued:
-        study, record = self.study, self.record
-        record.study = study.model_dump(mode="json")
-        if not record.folders:
-            write_json(folder / RECORD, record)
+    def run(self, folder: Path, plans: dict[str, Plan]) -> StudyResult | QueuedStudy:
+        study, state = self.study, self.state
+        state.study = study.model_dump(mode="json")
+        if not state.folders:
+            write_json(folder / STATE, state)
         if timed := [plan for plan in plans.values() if plan.settings.time]:
-            pacing = Pacing(timed[0].settings, folder / BUDGET)
-            if not self._do(folder, pacing, [], plans):
-                return Queued(folder, 0, len(plans) * len(self.seeds), _command(folder))
-            plans = self.plan_arms(_recorded_steps(pacing))
+            task = StepBudgetTask(timed[0].settings, folder / BUDGET)
+            if not self._execute(folder, task, [], plans):
+                return QueuedStudy(folder, 0, len(plans) * len(self.seeds), _command(folder))
+            plans = self.plan_arms(_budgeted_steps(task))
 
         self._claim(folder, plans)
         runs = [self._run(folder, name, plan, seed) for seed in self.seeds for name, plan in plans.items()]
-        timing = Timing({name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8)
-        if not self._do(folder, timing, runs, plans):
-            return Queued(folder, sum(run.done for run in runs), len(runs), _command(folder))
+        timing = CostTask({name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8)
+        if not self._execute(folder, timing, runs, plans):
+            return QueuedStudy(folder, sum(run.done for run in runs), len(runs), _command(folder))
 
         if not (result := stored_summary(folder, study, runs)):
             result = summarise_study(folder, study, plans, runs)
@@ -109,22 +119,22 @@ class _Runner:
             log.warning(warning)
         return result
 
-    def _settle_threads(self) -> None:
+    def _fix_threads(self) -> None:
         """The thread count changes rounding, so the first holds for the life of the study."""
-        record, given = self.record, self.given.threads
-        if given != "auto" and record.threads not in (None, given):
-            raise DetlabError(f"The study in --out runs with threads={record.threads}. Leave out threads={given}.")
+        state, given = self.state, self.given.threads
+        if given != "auto" and state.threads not in (None, given):
+            raise DetlabError(f"The study in --out runs with threads={state.threads}. Leave out threads={given}.")
         default = self.study.slurm.cpus if self.on_cluster else local.default_threads(len(self.arms) * len(self.seeds))
-        record.threads = record.threads or (default if given == "auto" else given)
+        state.threads = state.threads or (default if given == "auto" else given)
 
     def _shared(self, options: Options, steps: int | None) -> Options:
-        """What the study decides for an arm."""
-        shared: Options = {"threads": self.record.threads, "plots": options.get("plots", False)}
+        """Return the settings that the study decides for an arm."""
+        shared: Options = {"threads": self.state.threads, "plots": options.get("plots", False)}
         settings = load_settings(options)
         if steps and settings.time:
             shared["steps"] = steps
-        if settings.batch == "auto" and self.record.batch:
-            shared["batch"] = self.record.batch
+        if settings.batch == "auto" and self.state.batch:
+            shared["batch"] = self.state.batch
         if self.on_cluster:
             shared["device"] = "cpu"  # for the checks: a login node has no GPU
             if self.study.slurm.gpus and settings.amp == "auto":
@@ -135,12 +145,12 @@ class _Runner:
 
     def _claim(self, folder: Path, plans: Mapping[str, Plan]) -> None:
         """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
-        self.record.name_folders(plans)
-        homes = {arm_folder(folder, self.record, name): plan for name, plan in plans.items()}
+        self.state.name_folders(plans)
+        homes = {arm_folder(folder, self.state, name): plan for name, plan in plans.items()}
         for home, plan in homes.items():
             if (home / CONFIG).is_file():
                 refuse_changes(home, plan)
-        write_json(folder / RECORD, self.record)
+        write_json(folder / STATE, self.state)
         for home, plan in homes.items():
             if not (home / CONFIG).is_file():
                 with opened(home, plan, resume=True):
@@ -150,24 +160,24 @@ class _Runner:
         changes = {"seed": seed}
         if self.on_cluster and self.given.workers == "auto":
             changes["workers"] = self.study.slurm.cpus
-        home = arm_folder(folder, self.record, name)
+        home = arm_folder(folder, self.state, name)
         return Run(
             name, plan.settings.model_copy(update=changes), home / f"seed{seed}", steps_of(plan), self.study.int8
         )
 
-    def _do(self, folder: Path, measurement: Work, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:
+    def _execute(self, folder: Path, measurement: Task, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:
         """Carry out a measurement, which has its device to itself, and the runs. Return whether all is done."""
-        pieces = [work for work in (measurement, *runs) if not work.done]
-        if not pieces:
+        tasks = [task for task in (measurement, *runs) if not task.done]
+        if not tasks:
             return True
         if self.on_cluster:
             cluster = Cluster(self.study.slurm, folder)
-            cluster.submit(pieces)
+            cluster.submit(tasks)
             if not self.detach:
                 cluster.wait([measurement])
-                _tell_estimate(folder, runs, plans, self.study.slurm.parallel)
-                with following(runs) as look:
-                    cluster.wait(runs, look)
+                _log_estimate(folder, runs, plans, self.study.slurm.parallel)
+                with reporting_progress(runs) as report:
+                    cluster.wait(runs, report)
             return not self.detach
 
         devices = local.places(list(plans.values()), self.given.device, self.jobs)
@@ -176,29 +186,29 @@ class _Runner:
             measurement.carry_out(self.read, devices[0])
         if waiting := [run for run in runs if not run.done]:
             log.info(f"Running {min(len(devices), len(waiting))} at a time. Writing to {folder}")
-            _tell_estimate(folder, runs, plans, local.full_speed_runs(devices, int(waiting[0].settings.threads)))
-            with following(runs) as look:
-                local.run_locally(waiting, devices, self.read, look)
+            _log_estimate(folder, runs, plans, local.full_speed_runs(devices, int(waiting[0].settings.threads)))
+            with reporting_progress(runs) as report:
+                local.run_locally(waiting, devices, self.read, report)
         return True
 
 
-def _recorded_steps(pacing: Pacing) -> int:
-    budget = read_json(pacing.path, Budget)
+def _budgeted_steps(task: StepBudgetTask) -> int:
+    budget = read_json(task.path, StepBudget)
     assert budget
-    if seconds(budget.time) != seconds(str(pacing.settings.time)):
+    if seconds(budget.time) != seconds(str(task.settings.time)):
         raise DetlabError(
-            f"{pacing.path.parent} holds another study: time was {budget.time} and is now {pacing.settings.time}. "
+            f"{task.path.parent} holds another study: time was {budget.time} and is now {task.settings.time}. "
             "Undo that, or give another --out."
         )
     log.info(f"In {budget.time} the baseline takes {budget.steps:,} steps, which every arm gets.")
     return budget.steps
 
 
-def _tell_estimate(folder: Path, runs: Sequence[Run], plans: Mapping[str, Plan], at_once: int) -> None:
+def _log_estimate(folder: Path, runs: Sequence[Run], plans: Mapping[str, Plan], at_once: int) -> None:
     if (waiting := [run for run in runs if not run.done]) and (costs := read_json(folder / COSTS, Costs)):
         times = [seconds_left(run, plans[run.arm], costs.arms[run.arm]) for run in waiting]
         total = max(sum(times) / at_once, *times)
-        log.info(f"{len(waiting)} of {len(runs)} runs are left, which should take about {roughly(total)}.")
+        log.info(f"{len(waiting)} of {len(runs)} runs are left, which should take about {format_duration(total)}.")
 
 
 def _command(folder: Path) -> str:

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from detlab.ablation.arms import data_reader
 from detlab.ablation.registrations import Registrations
-from detlab.ablation.study import Slurm
-from detlab.ablation.work import Run, Work
+from detlab.ablation.study import SlurmSettings
+from detlab.ablation.work import Run, Task
 from detlab.cfg.units import seconds
 from detlab.training.interrupts import noted_signals
 from detlab.utils.console import log
@@ -26,7 +26,7 @@ LONGEST_PAUSE = 30  # seconds between two questions to the queue
 
 
 def require_slurm() -> Any:
-    """submitit, if it and Slurm's commands are here."""
+    """Return the module submitit, or raise if it or Slurm's commands are missing."""
     for command in ("sbatch", "srun", "squeue"):
         if not shutil.which(command):
             raise DetlabError(
@@ -41,18 +41,18 @@ def require_slurm() -> Any:
 
 
 class Cluster:
-    def __init__(self, settings: Slurm, study: Path) -> None:
+    def __init__(self, settings: SlurmSettings, study: Path) -> None:
         self.settings, self.folder = settings, study / "slurm"
         self.name = f"detlab-{hashlib.sha256(bytes(study)).hexdigest()[:8]}"
-        self._ids = read_json(self.folder / "jobs.json", dict[str, str]) or {}  # the last job of each piece of work
+        self._ids = read_json(self.folder / "jobs.json", dict[str, str]) or {}  # the last job of each task
 
-    def submit(self, pieces: Sequence[Work]) -> None:
-        """Those that are neither done nor in the queue."""
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """Submit the tasks that are neither done nor in the queue."""
         states = self._states()
-        missing = [work for work in pieces if self._ids.get(str(work)) not in states and not work.done]
-        for work in (work for work in pieces if self._ids.get(str(work)) in states):
-            job, share = self._ids[str(work)], f", {work.progress():.0%} done" if isinstance(work, Run) else ""
-            log.info(f"{work}: job {job} is {states[job].lower()}{share}.")
+        missing = [task for task in tasks if self._ids.get(str(task)) not in states and not task.done]
+        for task in (task for task in tasks if self._ids.get(str(task)) in states):
+            job, share = self._ids[str(task)], f", {task.progress():.0%} done" if isinstance(task, Run) else ""
+            log.info(f"{task}: job {job} is {states[job].lower()}{share}.")
         if missing:
             with noted_signals():  # a job that was submitted must also be recorded
                 ids = self._submit(missing)
@@ -61,14 +61,14 @@ class Cluster:
             log.info(f"Submitted {len(ids)} to Slurm, as job {ids[0].partition('_')[0]}. Logs are in {self.folder}")
         log.info(f"The jobs go on if this command ends. To cancel them: scancel --name {self.name}")
 
-    def wait(self, pieces: Sequence[Work], look: Callable[[], None] = lambda: None) -> None:
-        """Until none of them is in the queue. One that fails does not stop the others."""
+    def wait(self, tasks: Sequence[Task], report: Callable[[], None] = lambda: None) -> None:
+        """Wait until none of the tasks is in the queue. One that fails does not stop the others."""
         began = time.monotonic()
-        while (left := [work for work in pieces if not work.done]) and self._any_queued(left):
-            look()
+        while (left := [task for task in tasks if not task.done]) and self._any_queued(left):
+            report()
             time.sleep(min(1 + (time.monotonic() - began) / 20, LONGEST_PAUSE))
-        look()
-        if failed := [work for work in left if not work.done]:
+        report()
+        if failed := [task for task in left if not task.done]:
             job = self._ids.get(str(failed[0]))
             path = self.folder / f"{job}_0_log.err"
             lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
@@ -79,15 +79,15 @@ class Cluster:
                 f"(see {path}). The same command submits them again."
             )
 
-    def _any_queued(self, pieces: Sequence[Work]) -> bool:
-        return not self._states().keys().isdisjoint(self._ids.get(str(work)) for work in pieces)
+    def _any_queued(self, tasks: Sequence[Task]) -> bool:
+        return not self._states().keys().isdisjoint(self._ids.get(str(task)) for task in tasks)
 
     def _states(self) -> dict[str, str]:
-        """By job. squeue works on every cluster, which sacct does not."""
-        lines = _ask("squeue", "--noheader", "--all", "--array", "--name", self.name, "--format", "%i %T")
+        """Return the state of each queued job. squeue works on every cluster, which sacct does not."""
+        lines = _slurm_command("squeue", "--noheader", "--all", "--array", "--name", self.name, "--format", "%i %T")
         return dict(line.split() for line in lines.splitlines())
 
-    def _submit(self, pieces: Sequence[Work]) -> list[str]:
+    def _submit(self, tasks: Sequence[Task]) -> list[str]:
         submitit, settings = require_slurm(), self.settings
         executor = submitit.SlurmExecutor(self.folder)
         executor.update_parameters(
@@ -106,7 +106,7 @@ class Cluster:
         )
         registrations, device = Registrations.of_this_process(), "cuda" if settings.gpus else "cpu"
         try:
-            jobs = executor.submit_array([_Job(work, device, registrations) for work in pieces])
+            jobs = executor.submit_array([_Job(task, device, registrations) for task in tasks])
         except submitit.core.utils.FailedJobError as error:
             reason = " ".join(str(error).split())
             raise DetlabError(f"Slurm refused the jobs: {reason}. Change `slurm` in the study file.") from error
@@ -114,32 +114,34 @@ class Cluster:
 
 
 class _Job:
-    """What runs on the node."""
+    """The callable that carries out one task on a compute node."""
 
-    def __init__(self, work: Work, device: str, registrations: Registrations) -> None:
-        self.work, self.device, self.registrations = work, device, registrations
+    def __init__(self, task: Task, device: str, registrations: Registrations) -> None:
+        self.task, self.device, self.registrations = task, device, registrations
 
     def __call__(self) -> None:
         """SIGTERM comes before the time limit, with pre-emption and with scancel. The trainer saves when it does."""
         try:
             signal.signal(signal.SIGTERM, _stop)
             self.registrations.install()
-            self.work.carry_out(data_reader(), self.device)
+            self.task.carry_out(data_reader(), self.device)
         except StoppedError:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             job = os.environ["SLURM_JOB_ID"]
-            if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # the last task's own id stands for the whole array
-                job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
-            if _ask("squeue", "--noheader", "--jobs", job, "--format", "%T").strip() == "RUNNING":
-                _ask("scontrol", "requeue", job)  # in any other state, Slurm has cancelled or requeued it already
-            raise SystemExit(f"Stopped by a signal: {self.work}") from None
+            if index := os.environ.get("SLURM_ARRAY_TASK_ID"):  # the last task's own id stands for the whole array
+                job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
+            if _slurm_command("squeue", "--noheader", "--jobs", job, "--format", "%T").strip() == "RUNNING":
+                _slurm_command(
+                    "scontrol", "requeue", job
+                )  # in any other state, Slurm has cancelled or requeued it already
+            raise SystemExit(f"Stopped by a signal: {self.task}") from None
 
 
 def _stop(number: int, frame: object) -> NoReturn:
     raise StoppedError("Stopped.", number)
 
 
-def _ask(*command: str) -> str:
+def _slurm_command(*command: str) -> str:
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     if answer.returncode:
         raise DetlabError(f"`{command[0]}` failed: {answer.stderr.strip()}. Give the same command when Slurm answers.")

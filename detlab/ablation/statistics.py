@@ -1,33 +1,33 @@
-"""How sure a difference in AP is, given that both the seeds and the validation images could have been others.
+"""How sure a difference in mAP is, given that both the seeds and the validation images could have been others.
 
 A seed's paired difference is the true one plus three independent errors: that of the seed, that of the images, and
 that of this seed on these images. The spread between seeds holds the first and the third. The bootstrap holds the
 second and the third, and tells them apart: the second moves all seeds together. Draws come here already multiplied by
-`resampling.widening`.
+`resampling.inflation_factor`.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy.special import stdtrit
+if TYPE_CHECKING:  # `compare --help` imports this module, so NumPy and SciPy are imported late
+    import numpy as np
+    from numpy.typing import NDArray
 
 Verdict = Literal["baseline", "better", "worse", "equivalent", "undecided", "diverged"]
 Interval = tuple[float, float]
 
 ERROR_RATE = 0.05
-KURTOSIS_FACTOR = 2  # a few images move AP most, so N of them fix a variance only as well as N / 2 normal ones
+KURTOSIS_FACTOR = 2  # a few images move mAP most, so N of them fix a variance only as well as N / 2 normal ones
 MOST_SEEDS = 100  # that advice will ask for
 MOST_IMAGES = 100_000
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Totals that would settle a comparison, if the difference and its variances stay as measured."""
+class SampleSize:
+    """The seeds and images that would settle a comparison, if the difference and its variances stay as measured."""
 
     seeds: int | None  # None where fixed results are compared
     images: int
@@ -35,7 +35,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Difference:
-    """A mean paired difference in AP, and the variances that make it uncertain."""
+    """A mean paired difference in mAP, and the variances that make it uncertain."""
 
     delta: float
     seeds: int | None  # None where fixed results are compared, over images alone
@@ -46,8 +46,10 @@ class Difference:
     image_variance: float  # of the difference that all seeds share, from one set of images to another
 
     @classmethod
-    def over_seeds_and_images(cls, deltas: NDArray[np.float64], draws: NDArray[np.float64], images: int) -> Self:
-        """From S >= 2 seeds' differences on the validation set [S], and on B sets drawn from it [S, B]."""
+    def over_seeds_and_images(cls, deltas: "NDArray[np.float64]", draws: "NDArray[np.float64]", images: int) -> Self:
+        """Estimate it from S >= 2 seeds' differences on the validation set [S], and on B sets drawn from it [S, B]."""
+        import numpy as np
+
         seeds, covariance = len(deltas), np.cov(draws)
         shared = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
         seed_variance = float(deltas.var(ddof=1))
@@ -57,12 +59,17 @@ class Difference:
         )
 
     @classmethod
-    def over_images(cls, delta: float, draws: NDArray[np.float64], images: int) -> Self:
-        """From two fixed results' difference on the validation set, and on B sets drawn from it [B]."""
+    def over_images(cls, delta: float, draws: "NDArray[np.float64]", images: int) -> Self:
+        """Estimate it from two fixed results' difference on the validation set, and on B sets drawn from it [B]."""
         return cls(delta, None, images, len(draws), 0.0, 0.0, float(draws.var(ddof=1)))
 
     def interval(self, comparisons: int = 1) -> Interval:
-        """Each variance widens it by its own t quantile (Banerjee), at a share of the error rate (Bonferroni)."""
+        """Return the confidence interval, with Bonferroni's correction for `comparisons` (Dunn 1961).
+
+        Each variance has its own t quantile, as in Banerjee (1961), On Confidence Interval for Two-Means Problem.
+        """
+        from scipy.special import stdtrit
+
         level = 1 - ERROR_RATE / comparisons / 2
         freedom = 1 / (KURTOSIS_FACTOR / (self.images - 1) + 1 / (self.draws - 1))  # of the bootstrap's variance
         square = stdtrit(freedom, level) ** 2 * self.image_variance
@@ -78,7 +85,7 @@ class Difference:
             return "worse"
         return "equivalent" if -margin <= low and high <= margin else "undecided"
 
-    def projected(self, plan: Plan) -> Self:
+    def projected(self, plan: SampleSize) -> Self:
         """The same difference, as it would be known with the plan's seeds and images."""
         shrink = self.images / plan.images
         return replace(
@@ -90,10 +97,10 @@ class Difference:
             image_variance=self.image_variance * shrink,
         )
 
-    def plans(self, margin: float, comparisons: int = 1) -> tuple[Plan, ...]:
-        """The least that would give a verdict: by seeds alone, by images alone, or failing those by both."""
+    def plans(self, margin: float, comparisons: int = 1) -> tuple[SampleSize, ...]:
+        """Return the least sizes that give a verdict: by seeds alone, by images alone, or failing those by both."""
 
-        def least(plan: Callable[[int], Plan], counts: range) -> list[Plan]:
+        def least(plan: Callable[[int], SampleSize], counts: range) -> list[SampleSize]:
             def settles(count: int) -> bool:
                 return self.projected(plan(count)).verdict(margin, comparisons) != "undecided"
 
@@ -101,17 +108,17 @@ class Difference:
             return [plan(count) for count in counts[first : first + 1]]
 
         seeds, images = self.seeds, self.images
-        by_images = least(lambda count: Plan(seeds, count), range(images + 1, MOST_IMAGES + 1))
+        by_images = least(lambda count: SampleSize(seeds, count), range(images + 1, MOST_IMAGES + 1))
         if seeds is None:
             return tuple(by_images)
         more_seeds = range(seeds + 1, MOST_SEEDS + 1)
-        by_seeds = least(lambda count: Plan(count, images), more_seeds)
-        by_both = least(lambda count: Plan(count, math.ceil(images * count / seeds)), more_seeds)
+        by_seeds = least(lambda count: SampleSize(count, images), more_seeds)
+        by_both = least(lambda count: SampleSize(count, math.ceil(images * count / seeds)), more_seeds)
         return tuple(by_seeds + by_images or by_both)
 
 
-def advice(difference: Difference, plans: tuple[Plan, ...]) -> str:
-    """The plans for an undecided difference, as a sentence."""
+def advice(difference: Difference, plans: tuple[SampleSize, ...]) -> str:
+    """Say in a sentence which sample sizes would settle an undecided difference."""
     if not plans:
         return "The difference is too small for its noise: no practical study would settle it. Try a wider margin."
     ways = []
@@ -119,13 +126,13 @@ def advice(difference: Difference, plans: tuple[Plan, ...]) -> str:
         needs = ("seeds", plan.seeds, difference.seeds), ("validation images", plan.images, difference.images)
         ways.append(
             " and ".join(
-                f"{_about(total):,} {what} (now {now:,})" for what, total, now in needs if total and total != now
+                f"{_round_up(total):,} {what} (now {now:,})" for what, total, now in needs if total and total != now
             )
         )
     return f"About {' or '.join(ways)} would settle it."
 
 
-def _about(count: int) -> int:
-    """Rounded up to two significant digits."""
+def _round_up(count: int) -> int:
+    """Round a count up to two significant digits."""
     step = 10 ** max(len(str(count)) - 2, 0)
     return math.ceil(count / step) * step

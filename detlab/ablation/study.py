@@ -24,8 +24,8 @@ DISTINCT_FORMS = {"swish_beta": "swish_beta(learnable=true)"}  # of activations 
 
 
 def _distinct(seeds: int | tuple[int, ...]) -> int | tuple[int, ...]:
-    count = seeds if isinstance(seeds, int) else len(seeds) * (len(set(seeds)) == len(seeds))
-    if not 1 <= count <= MOST_SEEDS:
+    values = range(seeds) if isinstance(seeds, int) else seeds
+    if not 1 <= len(values[: MOST_SEEDS + 1]) <= MOST_SEEDS or len(set(values)) < len(values):
         raise ValueError(f"give a count from 1 to {MOST_SEEDS}, or a list of as many different seeds.")
     return seeds
 
@@ -36,7 +36,7 @@ def _long_enough(limit: str) -> str:
     return limit
 
 
-class Slurm(Schema):
+class SlurmSettings(Schema):
     partition: Text | None = None
     account: Text | None = None
     time: Annotated[Duration, AfterValidator(_long_enough)] = "4h"
@@ -44,7 +44,7 @@ class Slurm(Schema):
     gpus: int = Field(default=1, ge=0, le=1)
     cpus: PositiveInt = 8
     memory: Text | None = None
-    """As in `32G`."""
+    """The memory of each job, as in `32G`."""
     parallel: PositiveInt = 16
     """The most jobs that run at once."""
     setup: tuple[str, ...] = ()
@@ -65,16 +65,16 @@ class Study(Schema):
     """The values of some settings, which are crossed with each other and with the arms."""
     seeds: Annotated[int | tuple[NonNegativeInt, ...], AfterValidator(_distinct)] = 3
     margin: float = Field(default=MARGIN, ge=0, lt=1)
-    """The difference in AP, as a fraction, within which two arms are equivalent."""
+    """The difference in mAP50-95, as a fraction, within which two arms are equivalent."""
     draws: int = Field(default=DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
     int8: bool = False
-    """Also export and quantise every run, for its INT8 AP and its latency in ONNX Runtime."""
+    """Also export and quantise every run, for its INT8 mAP and its latency in ONNX Runtime."""
     plugins: tuple[Path, ...] = ()
     executor: Literal["local", "slurm"] = "local"
-    slurm: Slurm = Slurm()
+    slurm: SlurmSettings = SlurmSettings()
 
     def changed(self, settings: Options, **fields: Any) -> Self:
-        """With the command's options on top, and with paths that hold from any working folder."""
+        """Return the study with the command's options on top, and with absolute paths."""
         given = {key: value for key, value in fields.items() if value is not None}
         content = self.model_dump(mode="json") | given | {"settings": merge(self.settings, settings)}
         study = self.parse(content)
@@ -90,14 +90,14 @@ class Study(Schema):
         return tuple(range(first, first + self.seeds)) if isinstance(self.seeds, int) else self.seeds
 
     def arm_options(self) -> dict[str, Options]:
-        """All that is given for each arm, by its name."""
+        """Return the settings that are given for each arm, by its name."""
         factors = [[(_label(key, value), {key: value}) for value in values] for key, values in self._axes()]
         if self.arms:  # after `acts`, so that their rules come on top
-            factors.insert(bool(self.acts), [(name, changes or {}) for name, changes in self.arms.items()])
+            factors.insert(1 if self.acts else 0, [(name, changes or {}) for name, changes in self.arms.items()])
         count = math.prod(map(len, factors))
         if not 2 <= count <= MOST_ARMS:
             raise DetlabError(
-                f"A study has 2 to {MOST_ARMS} arms, and this has {count * bool(factors):,}. "
+                f"A study has 2 to {MOST_ARMS} arms, and this has {count if factors else 0:,}. "
                 "Give --acts with two or more activations, or a study YAML with `arms` or `axes`."
             )
         arms: dict[str, Options] = {}
@@ -117,11 +117,11 @@ class Study(Schema):
         if self.acts in ("all", ("all",)):
             usable = (each.name for each in list_activations().activations if None not in each.arguments.values())
             acts = [DISTINCT_FORMS.get(name, name) for name in usable]
-        return [("act", acts)] * bool(acts) + list(self.axes.items())
+        return [("act", acts), *self.axes.items()] if acts else list(self.axes.items())
 
 
 def read_study(name: str | Path) -> Study:
-    """A shipped study or a study YAML. Relative paths in it are looked for beside it first."""
+    """Read a shipped study or a study YAML. Relative paths in it are looked for beside it first."""
     path = Path(name) if Path(name).is_file() else shipped("studies").get(str(name))
     if path is None:
         raise DetlabError(f"'{name}' is neither a file nor a shipped study. {suggest(name, shipped('studies'))}")
@@ -138,10 +138,8 @@ def read_study(name: str | Path) -> Study:
     study = Study.parse(content, str(path))
 
     def checked(options: Mapping[str, Any] | None, place: str) -> Options:
-        try:
-            return check_options(options or {}, path)
-        except DetlabError as error:
-            raise DetlabError(str(error).replace(f"{path}:", f"{path}, {place}:", 1)) from error
+        Settings.parse(merge({"data": "."}, options or {}), f"{path}, {place}")
+        return check_options(options or {}, path)
 
     axes = {key: [checked({key: value}, "axes") for value in values] for key, values in study.axes.items()}
     return study.model_copy(
@@ -170,7 +168,7 @@ def _applied(options: Options, changes: Options, arm: str) -> Options:
 
 
 def _absolute(options: Options) -> Options:
-    """A model or a recipe is a path only where there is such a file."""
+    """Make paths absolute. The name of a model or a recipe is a path only where there is such a file."""
     paths = {key: absolute(str(options[key])) for key in PATHS if options.get(key)}
     meant = {key: path for key, path in paths.items() if key in ("data", "weights") or path.is_file()}
     return options | {key: str(path) for key, path in meant.items()}

@@ -1,4 +1,4 @@
-"""The folder of a study: its record, a folder for each arm, and in that a run folder for each seed."""
+"""The folder of a study: its state, a folder for each arm, and in that a run folder for each seed."""
 
 import itertools
 import re
@@ -14,14 +14,14 @@ from detlab.training.run_folder import CONFIG
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json
 
-RECORD, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
+STATE, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
 COSTS, BUDGET, TABLES, FIGURES = "costs.json", "budget.json", "tables", "figures"
 DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a run's folder
 
 
 @dataclass
-class Record:
-    """What is decided once, and then holds for every run that the study ever gets."""
+class StudyState:
+    """The content of `study.json`: the decisions that hold for every run that the study ever gets."""
 
     version: Literal[1] = 1  # of the study folder's format
     study: dict[str, Any] = field(default_factory=dict)  # as it was last given
@@ -38,14 +38,14 @@ class Record:
             self.folders[arm] = next(name for name in names if name not in self.folders.values())
 
 
-def read_record(folder: Path) -> Record:
-    """That of a new study, if the folder holds none."""
-    record = read_json(folder / RECORD, Record)
+def read_state(folder: Path) -> StudyState:
+    """Read the state of the study in `folder`, or return that of a new study if it holds none."""
+    state = read_json(folder / STATE, StudyState)
     for name in (CONFIG, SUMMARY, REPORT, COSTS, BUDGET, TABLES, FIGURES):
-        if record is None and (folder / name).exists():
+        if state is None and (folder / name).exists():
             raise DetlabError(f"{folder} holds {name} but no study, and is never overwritten. Give another --out.")
-    return record or Record()
+    return state or StudyState()
 
 
-def arm_folder(study: Path, record: Record, arm: str) -> Path:
-    return study / "runs" / record.folders[arm]
+def arm_folder(study: Path, state: StudyState, arm: str) -> Path:
+    return study / "runs" / state.folders[arm]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from detlab import __version__
 from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights, steps_of
-from detlab.ablation.comparison import Comparison, compare_runs
-from detlab.ablation.conclusion import conclusion, conditions, listed
+from detlab.ablation.comparison import Arm, Comparison
 from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY
+from detlab.ablation.verdicts import compare_runs
 from detlab.ablation.work import Run
 from detlab.training.plan import Plan
 from detlab.training.results import DIVERGED, RESULT, TrainResult, read_result
@@ -28,10 +28,18 @@ VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
 NEARLY = 0.9
 MOST_IN_TITLE = 5
+MOST_WITH_FIGURES = 3  # arms of one verdict whose differences the sentence gives
+PHRASES = {  # for one arm, and for several
+    "better": ("is better", "are better"),
+    "worse": ("is worse", "are worse"),
+    "equivalent": ("is equivalent", "are equivalent"),
+    "undecided": ("cannot be told from it yet",) * 2,
+    "diverged": ("diverged", "diverged"),
+}
 
 
 @dataclass(frozen=True)
-class Band:
+class CurveBand:
     """A figure at some epochs: the mean over the seeds, and their range."""
 
     epochs: list[float]
@@ -45,8 +53,8 @@ class Band:
 
 
 @dataclass(frozen=True)
-class Details:
-    """Of one arm. Curves and diagnostics are over those of its runs that finished."""
+class ArmDetails:
+    """What a study records of one arm besides its verdict. Curves and diagnostics are over the runs that finished."""
 
     folder: str  # within the study's
     changes: dict[str, Any]  # the settings in which it differs from the baseline
@@ -55,9 +63,9 @@ class Details:
     same_batches: bool | None
     skipped_steps: int
     divergences: dict[int, str]  # what happened, by seed
-    AP_curve: Band
-    loss_curve: Band
-    epochs_to_baseline: float | None  # until the mean AP first reaches the baseline's final one
+    AP_curve: CurveBand
+    loss_curve: CurveBand
+    epochs_to_baseline: float | None  # until the mean mAP first reaches the baseline's final one
     epochs_to_nearly_baseline: float | None  # and 90% of it
     layers: list[LayerDiagnostics]  # the mean over the seeds
     cost: Cost
@@ -70,7 +78,7 @@ class StudyResult(Comparison):
     conclusion: str
     conditions: str  # the model, the data and the budget that the conclusion holds for
     warnings: list[str]
-    details: dict[str, Details]  # by arm
+    details: dict[str, ArmDetails]  # by arm
     timed_on: str
     int8: bool
     versions: dict[str, list[str]]  # all that the runs met
@@ -80,7 +88,7 @@ class StudyResult(Comparison):
 
 
 def stored_summary(folder: Path, study: Study, runs: Sequence[Run]) -> StudyResult | None:
-    """The summary in `folder`, if it and its report are those of these runs."""
+    """Return the summary in `folder`, if it and its report are those of these runs."""
     try:
         stored = read_json(folder / SUMMARY, StudyResult)
     except DetlabError:
@@ -101,12 +109,12 @@ def summarise_study(folder: Path, study: Study, plans: Mapping[str, Plan], runs:
     versions = {key: sorted({str(each[key]) for each in environments if key in each}) for key in VERSIONS}
     return StudyResult(
         **vars(comparison),
-        title=study.title or (listed(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
+        title=study.title or (_join(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
         conclusion=conclusion(comparison),
         conditions=conditions(list(plans.values()), seeds=len(runs) // len(plans)),
         warnings=_warnings(details, plans, costs, versions),
         details=details,
-        timed_on=f"{costs.device}, {costs.threads} thread{'s' * (costs.threads > 1)}",
+        timed_on=f"{costs.device}, {costs.threads} thread{'s' if costs.threads > 1 else ''}",
         int8=study.int8,
         versions=versions,
         report=folder / REPORT,
@@ -121,7 +129,7 @@ def _details(
     comparison: Comparison,
     cost: Cost,
     folder: Path,
-) -> Details:
+) -> ArmDetails:
     runs, plan, target = arms[name], plans[name], comparison.arms[0].AP
     ours, theirs = _results(runs), _results(arms[comparison.baseline])
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
@@ -129,7 +137,7 @@ def _details(
     ap = _band([(row["step"] / plan.batches, row["AP"]) for row in rows if "AP" in row])
     losses = [(row["step"] / plan.batches, [row[key] for key in row if key.startswith("loss/")]) for row in rows]
     complete = len(ours) == len(runs)
-    return Details(
+    return ArmDetails(
         folder=next(iter(runs.values())).folder.parent.relative_to(folder).as_posix(),
         changes=changes_from(plans[comparison.baseline], plan),
         steps=steps_of(plan),
@@ -157,12 +165,12 @@ def _results(runs: Mapping[int, Run]) -> dict[int, TrainResult]:
     return {seed: result for seed, run in runs.items() if (result := read_result(run.folder))}
 
 
-def _band(points: Sequence[tuple[float, float]]) -> Band:
+def _band(points: Sequence[tuple[float, float]]) -> CurveBand:
     by_epoch = defaultdict(list)
     for epoch, value in sorted(points):
         by_epoch[epoch].append(value)
     values = by_epoch.values()
-    return Band(list(by_epoch), list(map(fmean, values)), list(map(min, values)), list(map(max, values)))
+    return CurveBand(list(by_epoch), list(map(fmean, values)), list(map(min, values)), list(map(max, values)))
 
 
 def _mean_layers(runs: Sequence[list[LayerDiagnostics]]) -> list[LayerDiagnostics]:
@@ -174,7 +182,7 @@ def _mean_layers(runs: Sequence[list[LayerDiagnostics]]) -> list[LayerDiagnostic
 
 
 def _warnings(
-    details: Mapping[str, Details], plans: Mapping[str, Plan], costs: Costs, versions: Mapping[str, list[str]]
+    details: Mapping[str, ArmDetails], plans: Mapping[str, Plan], costs: Costs, versions: Mapping[str, list[str]]
 ) -> list[str]:
     baseline, warnings = next(iter(plans.values())), []
     for name, arm in details.items():
@@ -199,3 +207,48 @@ def _basis(folder: Path, study: Study, runs: Sequence[Run]) -> str:
     files = [folder / COSTS, *(run.folder / (DIVERGED if run.diverged else RESULT) for run in runs)]
     definition = to_json([__version__, study.model_dump(mode="json"), list(map(str, runs))])
     return hashlib.sha256(b"".join([definition, *(file.read_bytes() for file in files)])).hexdigest()[:16]
+
+
+def conclusion(comparison: Comparison) -> str:
+    baseline, *others = comparison.arms
+    if baseline.AP is None:
+        return f"The baseline, {baseline.name}, diverged, so no arm can be compared with it."
+    clauses = []
+    for verdict, (singular, plural) in PHRASES.items():
+        if arms := [arm for arm in others if arm.verdict == verdict]:
+            names = [_with_figure(arm) if len(arms) <= MOST_WITH_FIGURES else arm.name for arm in arms]
+            clauses.append(f"{_join(names)} {plural if len(arms) > 1 else singular}")
+    return f"Against {baseline.name} ({100 * baseline.AP:.1f} mAP50-95): {'; '.join(clauses)}."
+
+
+def conditions(plans: Sequence[Plan], seeds: int) -> str:
+    """Say for which model, data and budget the conclusion holds. Where the arms differ, name every value."""
+
+    def any_of(values: Iterable[object]) -> str:
+        return _join(list(dict.fromkeys(map(str, values))), "or")
+
+    settings = [plan.settings for plan in plans]
+    models = any_of(
+        Path(each.model or str(each.weights)).name + (f" ({each.scale})" if each.scale else "") for each in settings
+    )
+    starts = any_of(Path(each.weights).name if each.weights else "scratch" for each in settings)
+    data = any_of(
+        each.data.parent.name if each.data.stem in ("data", "dataset") else each.data.stem for each in settings
+    )
+    train = any_of(f"{len(plan.data.splits['train']):,}" for plan in plans)
+    epochs = any_of(f"{round(steps_of(plan) / plan.batches, 1):g}" for plan in plans)
+    return (
+        f"This holds for {models} trained from {starts} on {data} "
+        f"({train} training and {len(plans[0].data.splits['val']):,} validation images), "
+        f"for {epochs} epoch{'' if epochs == '1' else 's'} at {any_of(each.imgsz for each in settings)} px "
+        f"with the {any_of(Path(each.recipe).stem for each in settings)} recipe, "
+        f"over {seeds} seed{'s' if seeds > 1 else ''}."
+    )
+
+
+def _join(words: Sequence[str], last: str = "and") -> str:
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]
+
+
+def _with_figure(arm: Arm) -> str:
+    return arm.name if arm.delta is None else f"{arm.name} ({100 * arm.delta:+.1f})"

@@ -1,15 +1,21 @@
-"""The pieces of work that executors hand out. Each leaves its result in the study's folder, and may be done twice."""
+"""The tasks that executors hand out, and their progress.
+
+Each task leaves its result in the study's folder, from which its progress is read, and is safe to do twice.
+"""
 
 import csv
 import logging
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from detlab.ablation.arms import Reader
-from detlab.ablation.costs import Costs, measure_costs, steps_in_budget
+from detlab.ablation.costs import TRAINING_SHARE, Cost, Costs, measure_costs, steps_in_budget
 from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
 from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
@@ -18,14 +24,16 @@ from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
 from detlab.training.results import DIVERGED, read_result
 from detlab.training.trainer import fit
-from detlab.utils.console import log
+from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DivergedError
 from detlab.utils.files import read_json, write_bytes, write_json
 
+QUIET_SECONDS = 300  # after which the progress is told although no run has ended
 
-class Work(Protocol):
-    """Its text names it, uniquely within a study."""
+
+class Task(Protocol):
+    """One unit of a study's work. Its `str` is unique within the study."""
 
     @property
     def done(self) -> bool: ...
@@ -35,7 +43,7 @@ class Work(Protocol):
 
 @dataclass(frozen=True)
 class Run:
-    """One arm with one seed: training, then the diagnostics."""
+    """The task that trains one arm with one seed, and then computes its diagnostics."""
 
     arm: str
     settings: Settings
@@ -52,7 +60,8 @@ class Run:
 
     @property
     def done(self) -> bool:
-        return self.diverged or all((self.folder / name).is_file() for name in [DIAGNOSTICS, *[INT8] * self.int8])
+        last_files = (DIAGNOSTICS, INT8) if self.int8 else (DIAGNOSTICS,)
+        return self.diverged or all((self.folder / name).is_file() for name in last_files)
 
     def carry_out(self, read: Reader, device: str) -> None:
         with _logging_to(self.folder / LOG):
@@ -69,23 +78,23 @@ class Run:
                     write_json(self.folder / INT8, score_onnx(model, plan, self.folder))
 
     def history(self) -> list[dict[str, float]]:
-        """The rows of its `metrics.csv` so far, without their empty cells."""
+        """Return the rows of the run's `metrics.csv` so far, without their empty cells."""
         path = self.folder / "metrics.csv"
         rows = csv.DictReader(path.read_text().splitlines() if path.is_file() else [])
         return [{key: float(text) for key, text in row.items() if text} for row in rows]
 
     def progress(self) -> float:
-        """The share of its steps that it had taken at the end of its last epoch."""
+        """Return the share of its steps that the run had taken at the end of its last epoch."""
         return 1 if self.done else max((row["step"] for row in self.history()), default=0) / self.steps
 
     def outcome(self) -> str:
         result = read_result(self.folder)
-        return f"AP {100 * (result.metrics['AP'] or 0):.1f} in {result.seconds:,.0f} s" if result else "diverged"
+        return f"mAP50-95 {100 * (result.metrics['AP'] or 0):.1f} in {result.seconds:,.0f} s" if result else "diverged"
 
 
 @dataclass(frozen=True)
-class Timing:
-    """The costs of all arms. A new arm has them all timed again, so that their figures compare."""
+class CostTask:
+    """The task that times all arms. A new arm has them all timed again, so that their figures compare."""
 
     arms: Mapping[str, Settings]
     path: Path
@@ -106,14 +115,14 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Budget:
+class StepBudget:
     time: str
     steps: int
 
 
 @dataclass(frozen=True)
-class Pacing:
-    """Turns a time into the steps that the baseline takes in it."""
+class StepBudgetTask:
+    """The task that turns a time budget into the number of steps that the baseline takes in it."""
 
     settings: Settings
     path: Path
@@ -126,7 +135,7 @@ class Pacing:
         return self.path.is_file()
 
     def carry_out(self, read: Reader, device: str) -> None:
-        write_json(self.path, Budget(str(self.settings.time), steps_in_budget(_plan(self.settings, read, device))))
+        write_json(self.path, StepBudget(str(self.settings.time), steps_in_budget(_plan(self.settings, read, device))))
 
 
 def _plan(settings: Settings, read: Reader, device: str) -> Plan:
@@ -135,7 +144,7 @@ def _plan(settings: Settings, read: Reader, device: str) -> Plan:
 
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    """Several runs at once would garble the terminal, so each has its own file."""
+    """Send the log to a run's own file, since several runs at once would garble the terminal."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handlers, log.handlers = log.handlers, [file := logging.FileHandler(path, encoding="utf-8")]
     try:
@@ -143,3 +152,45 @@ def _logging_to(path: Path) -> Iterator[None]:
     finally:
         log.handlers = handlers
         file.close()
+
+
+def seconds_left(run: Run, plan: Plan, cost: Cost) -> float:
+    """Estimate the time that a run still needs, alone on its device. A step's time goes with its images' area."""
+    ends = np.maximum([0, *(phase.until for phase in plan.phases)], run.progress())
+    area = np.diff(ends) @ [(phase.size / plan.phases[-1].size) ** 2 for phase in plan.phases]
+    return float(run.steps * area * int(run.settings.batch) / cost.images_per_second / TRAINING_SHARE)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+@contextmanager
+def reporting_progress(runs: Sequence[Run]) -> Iterator[Callable[[], None]]:
+    """Yield a function that looks at the runs, moves the bar, and names each run that has ended since."""
+    left = [run for run in runs if not run.done]
+    began = told = time.monotonic()
+
+    def share() -> float:
+        return 1 - sum(1 - run.progress() for run in left) / max(len(runs), 1)
+
+    def report() -> None:
+        nonlocal told
+        now, done = time.monotonic(), share()
+        show(done)
+        rest = (
+            f" About {format_duration((now - began) * (1 - done) / (done - first))} left." if first < done < 1 else ""
+        )
+        for run in [run for run in left if run.done]:
+            left.remove(run)
+            log.info(f"[{len(runs) - len(left)}/{len(runs)}] {run}: {run.outcome()}.{rest}")
+            told = now
+        if now - told > QUIET_SECONDS:
+            log.info(f"{done:.0%} of the study's steps are done.{rest}")
+            told = now
+
+    first = share()
+    with progress_bar("Study") as show:
+        yield report

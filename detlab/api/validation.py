@@ -1,47 +1,14 @@
-"""`detlab.val`. Scoring a results file imports no torch."""
+"""`detlab.val`. The command's help imports this module, so all that is heavy is imported late."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
-from detlab.cfg.schema import Schema
-from detlab.cfg.settings import BatchSize, Fraction, ImageSize, Text
-from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.records import Detections, GroundTruth
-from detlab.evaluation.scores import Scores
-from detlab.evaluation.scoring import Evaluator, score, write_evaluation
-from detlab.utils.console import log
-from detlab.utils.errors import DetlabError
-from detlab.utils.files import write_json
-from detlab.utils.threads import THREADS
+from detlab.utils.errors import DetlabError, suggest
+
+if TYPE_CHECKING:
+    from detlab.evaluation.scores import ValResult
 
 Split = Literal["train", "val", "test"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ValResult(Scores):
-    weights: Path | None = None
-    imgsz: int | None = None
-    changed_activation: str | None = None  # set if the weights were scored under an activation that is not theirs
-    data_counts: dict[str, int] | None = None  # what the readers clipped or left out
-
-
-class _Options(Schema):
-    weights: Path | None
-    data: Path | None
-    split: Split
-    imgsz: ImageSize | None
-    batch: BatchSize | None
-    conf: Fraction
-    iou: Fraction
-    device: Text
-    act: str | None
-    skip_bad: bool
-    gt: Path | None
-    detections: Path | None
-    evaluator: Evaluator
-    out: Path | None
 
 
 def val(
@@ -58,60 +25,68 @@ def val(
     skip_bad: bool = False,
     gt: str | Path | None = None,
     detections: str | Path | None = None,
-    evaluator: Evaluator = "detlab",
+    evaluator: Literal["detlab", "pycocotools"] = "detlab",
     out: str | Path | None = None,
-) -> ValResult:
-    """Score `weights` on a split of `data`, or the COCO results file `detections` against `gt`.
+) -> "ValResult":
+    """Score weights on a dataset, or a COCO results file.
 
-    With `out`, it also writes the figures, a pair of COCO files and the plots there.
+    Args:
+        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
+        data: A dataset folder or a dataset YAML.
+        split: The split to score.
+        imgsz: The long side of an image (the weights' own).
+        batch: Images in a batch (by the device and the size).
+        conf: The score that a detection must exceed.
+        iou: The overlap above which NMS suppresses a box.
+        device: cpu, cuda, or a GPU's number.
+        act: Score the weights under another activation than they were trained with.
+        skip_bad: Leave out images with faulty labels.
+        gt: A COCO annotation file, to score --detections against.
+        detections: A COCO results file, from any framework.
+        evaluator: pycocotools runs the reference itself.
+        out: A folder for the metrics, the detections and the plots. Without it, nothing is written.
     """
-    options = _Options.parse(locals())
-    if options.out:
-        _refuse_used(options.out)
-    if options.weights and options.data and not (gt or detections):
-        return _score_weights(options.weights, options.data, options)
-    if options.gt and options.detections and not (weights or data):
-        truth = read_ground_truth(options.gt)
-        return _report(truth, read_detections(options.detections, truth), options)
-    raise DetlabError("Give --weights and --data to score a model, or --gt and --detections to score a results file.")
+    from detlab.evaluation.coco_files import read_detections, read_ground_truth
+    from detlab.evaluation.scores import ValResult
+    from detlab.evaluation.scoring import Evaluator, score, write_evaluation
+    from detlab.utils.console import log
+    from detlab.utils.files import write_json
 
-
-def _score_weights(weights: Path, data: Path, options: _Options) -> ValResult:
-    from detlab.api.networks import open_network
-    from detlab.data.readers import read_data
-    from detlab.evaluation.postprocess import Thresholds
-    from detlab.evaluation.validator import Validator
-
-    network = open_network(weights, options.device, act=options.act)
-    read = read_data(data, (options.split,), skip_bad=options.skip_bad)
-    for note in read.notes:
-        log.info(note)
-    dataset, imgsz = read.splits[options.split], options.imgsz or network.imgsz or 640
-    thresholds = Thresholds(conf=options.conf, iou=options.iou)
-    validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
-    found = validator.detections(network, options.batch)
-    return _report(validator.truth, found, options, dataset.path, imgsz, read.counts)
-
-
-def _report(
-    truth: GroundTruth,
-    found: Detections,
-    options: _Options,
-    image_path: Callable[[int], Path] | None = None,
-    imgsz: int | None = None,
-    counts: dict[str, int] | None = None,
-) -> ValResult:
-    scores = vars(score(truth, found, evaluator=options.evaluator))
-    result = ValResult(
-        **scores, weights=options.weights, imgsz=imgsz, changed_activation=options.act, data_counts=counts
-    )
-    if options.out:
-        write_evaluation(options.out, truth, found, image_path=image_path)
-        write_json(options.out / "metrics.json", result)
-    return result
-
-
-def _refuse_used(folder: Path) -> None:
+    for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
+        if value not in choices:
+            raise DetlabError(f"{name} is {value!r}. {suggest(value, choices)}")
     for name in ("config.yaml", "metrics.json", "predictions.json", "ground_truth.json"):
-        if (folder / name).exists():
-            raise DetlabError(f"{folder} already holds {name}, and is never overwritten. Give another --out.")
+        if out and Path(out, name).exists():
+            raise DetlabError(f"{out} already holds {name}, and is never overwritten. Give another --out.")
+
+    if weights and data and not (gt or detections):
+        from detlab.api.networks import DEFAULT_IMGSZ, open_network
+        from detlab.cfg.settings import Settings
+        from detlab.data.readers import read_data
+        from detlab.evaluation.postprocess import Thresholds
+        from detlab.evaluation.validator import Validator
+        from detlab.utils.threads import THREADS
+
+        sizes = {name: value for name, value in (("imgsz", imgsz), ("batch", batch)) if value is not None}
+        Settings.parse({"data": data, **sizes})  # the limits are those of training
+        thresholds = Thresholds.parse({"conf": conf, "iou": iou})
+        network = open_network(Path(weights), device, act=act)
+        read = read_data(Path(data), (split,), skip_bad=skip_bad)
+        for note in read.notes:
+            log.info(note)
+        imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
+        validator = Validator(read.splits[split], imgsz, thresholds, workers=THREADS)
+        truth, found = validator.truth, validator.detections(network, batch)
+        image_path, counts = read.splits[split].path, read.counts
+    elif gt and detections and not (weights or data):
+        truth, image_path, counts = read_ground_truth(Path(gt)), None, None
+        found = read_detections(Path(detections), truth)
+    else:
+        raise DetlabError("Give --weights and --data to score a model, or --gt and --detections to score results.")
+
+    scores, file = vars(score(truth, found, evaluator=evaluator)), Path(weights) if weights else None
+    result = ValResult(**scores, weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
+    if out:
+        write_evaluation(Path(out), truth, found, image_path=image_path)
+        write_json(Path(out, "metrics.json"), result)
+    return result

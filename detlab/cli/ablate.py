@@ -1,59 +1,21 @@
 """`detlab ablate`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
-
-import detlab
-from detlab.cli.common import COMMON, Common, output, table
-from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
+from detlab.api import ablation
+from detlab.cli.common import command, output, table
+from detlab.cli.compare import print_comparison
 
 if TYPE_CHECKING:
-    from detlab.ablation.runner import Queued
+    from detlab.ablation.runner import QueuedStudy
     from detlab.ablation.summary import StudyResult
 
 
-def ablate(
-    study: str | None = None,
-    /,
-    *,
-    acts: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
-    seeds: int | None = None,
-    margin: float | None = None,
-    draws: int | None = None,
-    int8: bool | None = None,
-    executor: Literal["local", "slurm"] | None = None,
-    jobs: int | None = None,
-    detach: bool = False,
-    out: Path | None = None,
-    options: TrainOptions = TRAIN_OPTIONS,
-    common: Common = COMMON,
-) -> None:
-    """Train arms × seeds, and say which arm is better and how sure that is.
-
-    Args:
-        study: A study YAML, or a shipped study: activations, registry or regions.
-        acts: An activation for each arm. The first is the baseline.
-        seeds: Runs of each arm (3).
-        margin: The difference in AP, as a fraction, within which arms are equivalent (0.005).
-        draws: Of the bootstrap over validation images (1,000).
-        int8: Also give each arm's INT8 AP, and its latency in ONNX Runtime.
-        executor: Where the runs go: this machine (local, the default) or a Slurm cluster.
-        jobs: Runs at once on this machine (one for each core, or a few for each GPU).
-        detach: Submit to Slurm what is missing, show the progress, and do not wait.
-        out: The study's folder (a new one under runs/). A study that is there is continued.
-    """
-    own = {name: value for name, value in locals().items() if name not in ("options", "common")}
-    common.run(lambda: detlab.ablate(**own, **options.given()), print_study)
-
-
-def print_study(result: "StudyResult | Queued") -> None:
+def print_study(result: "StudyResult | QueuedStudy") -> None:
     from detlab.ablation.report.tables import make_tables
-    from detlab.ablation.runner import Queued
-    from detlab.cli.comparison_table import print_comparison
+    from detlab.ablation.runner import QueuedStudy
 
-    if isinstance(result, Queued):
+    if isinstance(result, QueuedStudy):
         output.print(f"{result.finished} of {result.runs} runs have finished. Later: {result.command}", soft_wrap=True)
         return
     print_comparison(result)
@@ -64,3 +26,6 @@ def print_study(result: "StudyResult | Queued") -> None:
             shown.add_row(*row)
         output.print("", shown)
     output.print("", result.conclusion, result.conditions, f"Report: {result.report}", sep="\n", soft_wrap=True)
+
+
+ablate = command(ablation.ablate, print_study, positional="study", omit=("arms", "axes", "slurm", "config", "set"))

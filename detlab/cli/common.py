@@ -1,21 +1,25 @@
-"""What every command shares: plug-ins, and a result as tables or as JSON."""
+"""What every command shares: options from a function's signature, plug-ins, and a result as tables or as JSON."""
 
+import inspect
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from types import UnionType
+from typing import Annotated, Any, TypeVar, get_args
 
 from cyclopts import Parameter
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
 from detlab.utils.files import to_json
 
 Result = TypeVar("Result")
+ALIASES = {"imgsz": ("--img", "--img-size"), "batch": "--batch-size", "conf": "--conf-thres", "iou": "--iou-thres"}
 output = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
 
 
@@ -45,8 +49,39 @@ class Common:
 COMMON = Common()
 
 
+def command(
+    function: Callable[..., Result], show: Callable[[Result], None], positional: str = "", omit: Collection[str] = ()
+) -> Callable[..., None]:
+    """Make a command of a public function, whose signature and docstring declare its options.
+
+    Of a union, an option takes Path or else the first type, and `**options` stands for the options of `train`.
+    """
+
+    def run(*values: Any, common: Common = COMMON, options: TrainOptions = TRAIN_OPTIONS, **keywords: Any) -> None:
+        common.run(lambda: function(*values, **keywords, **options.given()), show)
+
+    def option(declared: inspect.Parameter) -> inspect.Parameter:
+        if declared.kind is declared.VAR_KEYWORD:
+            return shared["options"]
+        types = get_args(declared.annotation) if isinstance(declared.annotation, UnionType) else [declared.annotation]
+        hint = Path if Path in types else types[0]
+        return declared.replace(
+            kind=declared.POSITIONAL_ONLY if declared.name == positional else declared.KEYWORD_ONLY,
+            annotation=Annotated[hint, Parameter(alias=ALIASES.get(declared.name), consume_multiple=True)],
+        )
+
+    shared = inspect.signature(run).parameters
+    own = [option(each) for each in inspect.signature(function).parameters.values() if each.name not in omit]
+    run.__signature__ = inspect.Signature([*own, shared["common"]])  # type: ignore[attr-defined]
+    run.__annotations__, run.__doc__ = (
+        {each.name: each.annotation for each in (*own, shared["common"])},
+        function.__doc__,
+    )
+    return run
+
+
 def table(*headers: str, left: int = 1) -> Table:
-    """A table whose columns after the first `left` hold numbers."""
+    """Make a table whose columns after the first `left` hold numbers."""
     columns = (Column(header, justify="left" if index < left else "right") for index, header in enumerate(headers))
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 

@@ -1,36 +1,34 @@
-"""`detlab compare`."""
+"""`detlab compare`, and the table of a comparison."""
 
-from pathlib import Path
-from typing import Annotated
+from rich.text import Text
 
-from cyclopts import Parameter
+from detlab.ablation import comparison
+from detlab.cli.common import command, output, points, table
 
-from detlab.cli.common import COMMON, Common
+STYLES = {"better": "green", "worse": "red", "diverged": "red", "undecided": "yellow"}
 
 
-def compare(
-    *runs: Path,
-    gt: Path | None = None,
-    detections: Annotated[tuple[Path, ...], Parameter(consume_multiple=True)] = (),
-    draws: int = 1000,
-    margin: float = 0.005,
-    out: Path | None = None,
-    common: Common = COMMON,
-) -> None:
-    """Compare finished runs, or COCO results files, with the first.
+def print_comparison(result: comparison.Comparison) -> None:
+    arms = table("Arm", "Verdict", "mAP50-95", "Difference", "95% interval", left=2)
+    arms.columns[0].overflow = "fold"
+    if result.over != "images":
+        arms.add_column("By seed", justify="right")
+    for arm in result.arms:
+        delta = "" if arm.verdict == "baseline" else _signed(arm.delta)
+        cells = [points(arm.AP), delta, " to ".join(map(_signed, arm.interval or ()))]
+        if result.over != "images":
+            cells.append(" ".join("diverged" if run.AP is None else points(run.AP) for run in arm.runs))
+        arms.add_row(arm.name, Text(arm.verdict, STYLES.get(arm.verdict, "")), *cells)
+    output.print("", arms, "")
+    for arm in result.arms:
+        if arm.note:
+            output.print(f"{arm.name}: {arm.note}")
+    if result.comparisons:
+        output.print(result.scope(), style="dim")
 
-    Args:
-        runs: Run folders. Those that differ only in their seed are one arm.
-        gt: A COCO annotation file, to score --detections against.
-        detections: Two or more COCO results files, from any framework.
-        draws: Sets of images that the bootstrap draws.
-        margin: The largest difference in AP, as a fraction, that counts as equivalent.
-        out: A folder for comparison.json. Without it, nothing is written.
-    """
-    from detlab.ablation import comparison
-    from detlab.cli.comparison_table import print_comparison
 
-    common.run(
-        lambda: comparison.compare(runs, gt=gt, detections=detections, draws=draws, margin=margin, out=out),
-        print_comparison,
-    )
+def _signed(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:+.2f}"
+
+
+compare = command(comparison.compare, print_comparison, positional="runs")

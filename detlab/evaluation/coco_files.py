@@ -1,19 +1,26 @@
-"""COCO's two JSON files: the ground truth, and a list of results."""
+"""Reads and writes COCO's two JSON files, the ground truth and the results. Only the fields of boxes are read."""
 
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.coco_schema import Instances, Located, Result, WrittenId, decode
 from detlab.evaluation.records import Detections, GroundTruth, Id, of_one_type
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
 
+SIZE_LIMIT = 2**30
+
+Content = TypeVar("Content")
+WrittenId = int | float | str  # an id that passed through a tensor is often written 17.0
+Side = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
 GROUND_TRUTH_FORMAT = (
     "COCO ground truth is an object with the lists `images` and `categories`, whose items have an `id`, and "
     "`annotations`, whose items have `image_id`, `category_id` and `bbox` (left, top, width, height)."
@@ -27,9 +34,53 @@ REMEDIES = {
 }
 
 
+class CocoBox(msgspec.Struct, gc=False):
+    image_id: WrittenId
+    category_id: WrittenId
+    bbox: tuple[float, float, float, float]  # left, top, width, height
+
+
+class CocoResult(CocoBox):
+    score: float
+
+
+class CocoAnnotation(CocoBox):
+    area: float | None = None
+    iscrowd: bool | float | None = None
+
+
+class CocoImage(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str | None = None
+    width: Side | None = None
+    height: Side | None = None
+
+
+class CocoCategory(msgspec.Struct, gc=False):
+    id: int | str
+    name: str | int | None = None
+
+
+class CocoInstances(msgspec.Struct):
+    images: list[CocoImage]
+    categories: list[CocoCategory]
+    annotations: list[CocoAnnotation]
+
+
+def decode(path: Path, schema: type[Content], *, expected: str) -> Content:
+    """Decode a JSON file. `expected` is the sentence that tells the user what it should hold."""
+    content = read_bytes(path, limit=SIZE_LIMIT).removeprefix(BOM_UTF8)
+    try:
+        return msgspec.json.decode(content, type=schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise DetlabError(f"{path}: {error}. {expected}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DetlabError(f"{path}: {error}. Save it whole, as UTF-8 JSON with no NaN or comments.") from error
+
+
 def read_ground_truth(path: Path) -> GroundTruth:
-    """An annotation file as it is: nothing is clipped or left out. A missing area is the box's."""
-    content = decode(path, Instances, expected=GROUND_TRUTH_FORMAT)
+    """Read an annotation file as it is: nothing is clipped or left out. A missing area is the box's."""
+    content = decode(path, CocoInstances, expected=GROUND_TRUTH_FORMAT)
     images, categories, objects = content.images, content.categories, content.annotations
     image_ids = _distinct([image.id for image in images], place=f"{path}: $.images")
     category_ids = _distinct([category.id for category in categories], place=f"{path}: $.categories")
@@ -54,8 +105,8 @@ def read_ground_truth(path: Path) -> GroundTruth:
 
 
 def read_detections(path: Path, truth: GroundTruth) -> Detections:
-    """A results file, which may be an empty list. Each of its ids must be one of the ground truth's."""
-    results, place = decode(path, list[Result], expected=RESULTS_FORMAT), f"{path}: $"
+    """Read a results file, which may be an empty list. Each of its ids must be one of the ground truth's."""
+    results, place = decode(path, list[CocoResult], expected=RESULTS_FORMAT), f"{path}: $"
     scores = np.fromiter(map(attrgetter("score"), results), np.float64, len(results))
     _require(np.isfinite(scores), place, "has a `score` that is not finite. Mend or remove it.")
     return Detections(
@@ -108,7 +159,7 @@ def _distinct(ids: list[Id], *, place: str) -> tuple[Id, ...]:
     return tuple(ids)
 
 
-def _indices(items: Sequence[Located], field: str, ids: tuple[Id, ...], *, place: str) -> NDArray[np.int64]:
+def _indices(items: Sequence[CocoBox], field: str, ids: tuple[Id, ...], *, place: str) -> NDArray[np.int64]:
     """[K] where each item's `field` is in `ids`. 17, 17.0 and "17" are the same id."""
     written = list(map(attrgetter(field), items))
     by_text = {str(value): index for index, value in enumerate(ids)}
@@ -127,8 +178,8 @@ def _as_text(value: WrittenId) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _boxes(items: Sequence[Located], *, place: str) -> NDArray[np.float64]:
-    """[K, 4] xywh."""
+def _boxes(items: Sequence[CocoBox], *, place: str) -> NDArray[np.float64]:
+    """Return the items' boxes [K, 4], as xywh."""
     numbers = chain.from_iterable(map(attrgetter("bbox"), items))
     boxes = np.fromiter(numbers, np.float64, 4 * len(items)).reshape(-1, 4)
     _require(np.isfinite(boxes), place, "has a `bbox` that is not finite. Mend or remove it.")

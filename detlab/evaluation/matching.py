@@ -5,7 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.pairing import Bits, Indices, falling, find_pairs, places_in_runs, play, stable_order
+from detlab.evaluation.pairing import (
+    Bits,
+    Indices,
+    descending_keys,
+    find_pairs,
+    greedy_match,
+    places_in_runs,
+    stable_order,
+)
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.utils.threads import in_threads
 
@@ -39,7 +47,7 @@ class MatchTable:
 
 
 def fitting_cap(truth: GroundTruth) -> int:
-    """COCO's cap, or where an image has more objects of a class than that, twice their number in whole hundreds."""
+    """Return COCO's cap, or twice the most objects of a class in an image (in whole hundreds) if those exceed it."""
     most = truth.most_of_one_class()
     return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
 
@@ -80,14 +88,14 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
 
     def winners(allowed: Bits) -> Bits:
         won = np.zeros(len(rows), np.uint64)
-        np.add.at(won, row_of_pair, play(pairs, allowed))  # a detection wins each contest once, so sums are unions
+        np.add.at(won, row_of_pair, greedy_match(pairs, allowed))  # each bit is won once, so sums are unions
         return won
 
     required = _in_sizes(truth.areas) & ~truth.crowd[:, None]
     thresholds = (1 << np.searchsorted(IOU_THRESHOLDS, pairs.ious, side="right")) - 1
     wanted = required[pairs.objects]
     hits = winners(_pack(thresholds[:, None] * wanted))
-    excused = winners(_pack(thresholds[:, None] * ~wanted) & ~hits[row_of_pair])
+    ignored = winners(_pack(thresholds[:, None] * ~wanted) & ~hits[row_of_pair])
 
     kept = ranks < cap
     order = order[kept]
@@ -101,14 +109,14 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
         ranks=ranks[kept],
         fits=_in_sizes((detections.boxes[:, 2] * detections.boxes[:, 3])[order]),
         rows=kept.cumsum()[rows] - 1,
-        matched=_unpack(hits | excused),
+        matched=_unpack(hits | ignored),
         hits=_unpack(hits),
     )
 
 
 def best_first(truth: GroundTruth, detections: Detections, *, within: Indices) -> Indices:
-    """[D] the detections by `within`, then by falling score; equal scores go by image id, and then as given."""
-    return stable_order(within, falling(detections.scores), truth.image_ranks()[detections.images])
+    """Order the detections by `within`, then by falling score. Equal scores go by image id, and then as given."""
+    return stable_order(within, descending_keys(detections.scores), truth.image_ranks()[detections.images])
 
 
 def _in_sizes(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -117,9 +125,9 @@ def _in_sizes(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
 
 
 def _pack(thresholds: NDArray[np.int64]) -> Bits:
-    """[K, S] to [K]: the four size ranges side by side, 16 bits each."""
+    """Pack masks [K, S] into integers [K] that hold the four size ranges side by side, 16 bits each."""
     return np.ascontiguousarray(thresholds, np.uint16).view(np.uint64).ravel()
 
 
-def _unpack(contests: Bits) -> NDArray[np.uint16]:
-    return contests.view(np.uint16).reshape(-1, len(SIZES))
+def _unpack(packed: Bits) -> NDArray[np.uint16]:
+    return packed.view(np.uint16).reshape(-1, len(SIZES))

@@ -1,7 +1,7 @@
-"""COCO's greedy rule, for all images at once: best score first, a detection takes the free object it overlaps most.
+"""COCO's greedy matching, for all images at once: best score first, a detection takes the free object of best IoU.
 
-The rule is played many times over the same boxes, once for each IoU threshold and size range. Each such contest is
-one bit of an integer, so one pass decides them all.
+The same boxes are matched once for each IoU threshold and size range. Each such criterion is one bit of an integer,
+so one pass decides them all.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ PAIRS_AT_ONCE = 2**15  # bounds the memory, and keeps the work in the processor'
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Overlaps:
     """P overlaps of a detection and an object, sorted by turn, then by detection, then by its preference."""
 
     detections: Indices  # [P]
@@ -37,7 +37,7 @@ def stable_order(*keys: Indices | Bits) -> Indices:
     return np.lexsort(digits)
 
 
-def falling(values: NDArray[np.float64]) -> Bits:
+def descending_keys(values: NDArray[np.float64]) -> Bits:
     """Keys for `stable_order` that put the largest value first."""
     bits = (values + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
     return np.where(values < 0, bits, bits ^ np.uint64(2**63 - 1))
@@ -57,7 +57,7 @@ def find_pairs(
     crowd: NDArray[np.bool_],
     *,
     least_iou: float,
-) -> Pairs:
+) -> Overlaps:
     """Pair detections with the objects of their group. They come sorted by group, and best first within it."""
     firsts = np.searchsorted(groups, object_groups, side="left")
     counts = np.searchsorted(groups, object_groups, side="right") - firsts
@@ -74,12 +74,12 @@ def find_pairs(
     contenders, contender_of_pair = np.unique(detections, return_inverse=True)
     turns = places_in_runs(groups[contenders])[contender_of_pair]
     later_first = len(object_boxes) - objects  # of two equal overlaps, COCO takes the later object
-    order = stable_order(turns, detections, falling(ious), later_first)
-    return Pairs(detections[order], objects[order], ious[order], crowd[objects[order]], turns[order])
+    order = stable_order(turns, detections, descending_keys(ious), later_first)
+    return Overlaps(detections[order], objects[order], ious[order], crowd[objects[order]], turns[order])
 
 
-def play(pairs: Pairs, allowed: Bits) -> Bits:
-    """[P] the contests in which each pair is matched, out of those in which it is `allowed` [P]."""
+def greedy_match(pairs: Overlaps, allowed: Bits) -> Bits:
+    """Return [P] the criteria under which each pair is matched, out of those under which it is `allowed` [P]."""
     won = np.zeros_like(allowed)
     taken = np.zeros(pairs.objects.max(initial=0) + 1, allowed.dtype)
     playing = np.flatnonzero(allowed)
@@ -105,7 +105,7 @@ def _in_earlier_choices(bits: Bits, choices: Indices) -> Bits:
 
 
 def _iou(boxes: NDArray[np.float64], objects: NDArray[np.float64], crowd: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """[P] for rows of xywh boxes. The operations are in pycocotools' order, so that rounding at a threshold agrees."""
+    """Return the IoU [P] of pairs of xywh boxes, in pycocotools' order of operations so that rounding agrees."""
     x, y, width, height = boxes.T
     object_x, object_y, object_width, object_height = objects.T
     across = np.minimum(x + width, object_x + object_width) - np.maximum(x, object_x)

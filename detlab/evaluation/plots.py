@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from detlab.evaluation.confusion import outcomes
-from detlab.evaluation.matching import MatchTable
-from detlab.evaluation.metrics import RECALL_LEVELS, Curves
-from detlab.evaluation.pairing import Indices
+from detlab.evaluation.matching import IOU_THRESHOLDS, MatchTable, best_first
+from detlab.evaluation.pairing import Indices, find_pairs, greedy_match
 from detlab.evaluation.records import Detections, GroundTruth
+from detlab.evaluation.scores import RECALL_LEVELS, Curves
 from detlab.utils.boxes import xywh_to_xyxy
 from detlab.utils.drawing import TILE_SIDE, Tile, colour, figure, save_sheet, shorten
 from detlab.utils.errors import DetlabError
@@ -22,7 +21,7 @@ SAMPLE_IMAGES = 6
 
 
 def plot_precision_recall(path: Path, table: MatchTable) -> None:
-    """Each class's curve at IoU 0.5, and their mean. Those with the most objects are named, and the others grey."""
+    """Plot each class's curve at IoU 0.5, and their mean. The most frequent classes are named, and the others grey."""
     truth, curves = table.truth, Curves(table).precision()[0]
     names, labels = truth.distinct_names(), _most_frequent(truth.labels[~truth.crowd])
     named, others = labels[:NAMED_CURVES], labels[NAMED_CURVES:]
@@ -33,7 +32,7 @@ def plot_precision_recall(path: Path, table: MatchTable) -> None:
             return
         mean = curves[labels].mean(axis=0)
         lines = axes.plot(RECALL_LEVELS, mean, color="black", linewidth=2.5, zorder=3)
-        captions = [f"all classes  {100 * mean.mean():.1f}"]
+        captions = [f"mAP50  {100 * mean.mean():.1f}"]
         for index, label in enumerate(named):
             lines += axes.plot(RECALL_LEVELS, curves[label], color=colour(index), linewidth=1.2)
             captions.append(f"{shorten(names[label])}  {100 * curves[label].mean():.1f}")
@@ -44,7 +43,7 @@ def plot_precision_recall(path: Path, table: MatchTable) -> None:
 
 
 def plot_confusion(path: Path, truth: GroundTruth, detections: Detections, *, confidence: float) -> None:
-    """Counts, shaded by their share of the row. Classes past the most frequent ones are taken together."""
+    """Plot the confusion matrix, shaded by each count's share of its row. Of many classes, the rare share a row."""
     names, counts = _confusion(truth, detections.select(detections.scores >= confidence))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     side = 3.2 + 0.28 * len(names)
@@ -62,7 +61,7 @@ def plot_confusion(path: Path, truth: GroundTruth, detections: Detections, *, co
 def plot_samples(
     path: Path, truth: GroundTruth, detections: Detections, image_path: Callable[[int], Path], *, confidence: float
 ) -> None:
-    """Images from all over the split, each twice: with its labels, and with its detections."""
+    """Draw images from all over the split, each twice: with its labels, and with its detections."""
     names, tiles = truth.classes, []
     for index in np.unique(np.linspace(0, len(truth.image_ids) - 1, SAMPLE_IMAGES).astype(int)).tolist():
         image, scale = _thumbnail(image_path(index))
@@ -94,7 +93,7 @@ def _confusion(truth: GroundTruth, detections: Detections) -> tuple[list[str], I
         names.append(f"({len(all_names) - len(shown)} more)")
     places = np.full(len(all_names) + 1, len(shown))
     places[shown], places[-1] = np.arange(len(shown)), len(names)
-    actual, predicted = outcomes(truth, detections)
+    actual, predicted = confusion_pairs(truth, detections)
     counts = np.zeros((len(names) + 1, len(names) + 1), np.int64)
     np.add.at(counts, (places[actual], places[predicted]), 1)
     return names, counts
@@ -110,3 +109,29 @@ def _thumbnail(path: Path) -> tuple[NDArray[np.uint8], float]:
     except OSError as error:
         raise DetlabError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from error
     return np.asarray(image), max(image.size) / long_side
+
+
+def confusion_pairs(truth: GroundTruth, detections: Detections) -> tuple[Indices, Indices]:
+    """The true and the predicted class of each match, missed object and false alarm. Class C is the background.
+
+    Detections take objects of their own class first, so that two classes on one spot are not counted as confused.
+    Crowds are left out, and so are the detections of their class that lie on them.
+    """
+    found = detections.select(best_first(truth, detections, within=detections.images))
+    pairs = find_pairs(found.boxes, found.images, truth.boxes, truth.images, truth.crowd, least_iou=IOU_THRESHOLDS[0])
+    agree = found.labels[pairs.detections] == truth.labels[pairs.objects]
+
+    spare, missed = np.ones(len(found), bool), np.ones(len(truth.labels), bool)
+    actual, predicted = [], []
+    for allowed in (agree & ~pairs.crowd, agree & pairs.crowd, ~agree & ~pairs.crowd):
+        free = spare[pairs.detections] & missed[pairs.objects]
+        won = greedy_match(pairs, (allowed & free).astype(np.uint64)) > 0
+        spare[pairs.detections[won]] = missed[pairs.objects[won]] = False
+        actual.append(truth.labels[pairs.objects[won & ~pairs.crowd]])
+        predicted.append(found.labels[pairs.detections[won & ~pairs.crowd]])
+
+    misses, false_alarms, background = truth.labels[missed & ~truth.crowd], found.labels[spare], len(truth.classes)
+    return (
+        np.concatenate([*actual, misses, np.full_like(false_alarms, background)]),
+        np.concatenate([*predicted, np.full_like(misses, background), false_alarms]),
+    )

@@ -1,17 +1,116 @@
-"""The figures of one evaluation, and how they are read from a match table."""
+"""COCO's metrics as sums over the match table (Lin et al. 2014, Microsoft COCO: Common Objects in Context)."""
 
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.matching import COCO_CAP, MatchTable
-from detlab.evaluation.metrics import Curves, defined_mean, recall
+from detlab.evaluation.matching import COCO_CAP, IOU_THRESHOLDS, SIZES, MatchTable
+from detlab.evaluation.pairing import Indices
 from detlab.evaluation.records import GroundTruth
 from detlab.utils.threads import in_threads
 
+RECALL_LEVELS = np.linspace(0, 1, 101)
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+
+
+class PeakCounts(NamedTuple):
+    """Counts K detections of one kind, from the start of each of G curves to each of its peaks, P in all."""
+
+    images: Indices  # [K] in the curves' order
+    starts: Indices  # [G] index into K
+    stops: Indices  # [P] index into K
+
+
+class Curves:
+    """The precision-recall curves for one size range and cap.
+
+    There is a curve for each of T IoU thresholds and C classes. Its precision peaks at the end of each run of hits,
+    and the other detections need no visit.
+    """
+
+    def __init__(self, table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> None:
+        column, truth, rows = list(SIZES).index(size), table.truth, table.rows
+        thresholds, classes = np.arange(len(IOU_THRESHOLDS)), np.arange(len(truth.classes))
+        required = table.required[:, column]
+        self.class_count = len(classes)
+        self.object_images, self.object_labels = truth.images[required], truth.labels[required]
+
+        # The false positives are the detections that fit the size range, less those that are matched.
+        fits = table.fits[:, column] & (table.ranks < cap)
+        fitting, images, labels = np.flatnonzero(fits), table.images[rows], table.labels[rows]
+        hit_places, hits = _set_bits(table.hits[:, column] * (table.ranks[rows] < cap))
+        matched_places, matched = _set_bits(table.matched[:, column] * fits[rows])
+        curve_places = np.add.outer(thresholds * len(rows), np.searchsorted(labels, classes)).ravel()
+
+        hit_starts, matched_starts = (np.searchsorted(places, curve_places) for places in (hit_places, matched_places))
+        fitting_starts = np.tile(np.searchsorted(fitting, np.searchsorted(table.labels, classes)), len(thresholds))
+        fitting_stops = np.searchsorted(fitting, rows, side="right")[hits]
+        matched_stops = np.searchsorted(matched_places, hit_places, side="right")
+
+        ends_run = np.ones(len(hits), bool)
+        ends_run[:-1] = np.diff(fitting_stops - matched_stops) != 0
+        ends_run[hit_starts[hit_starts > 0] - 1] = True
+        at = np.flatnonzero(ends_run)
+        self.bounds = np.append(np.searchsorted(at, hit_starts), len(at))  # [G + 1] index into P
+        self.hits = PeakCounts(images[hits], hit_starts, at + 1)
+        self.fitting = PeakCounts(table.images[fitting], fitting_starts, fitting_stops[at])
+        self.matched = PeakCounts(images[matched], matched_starts, matched_stops[at])
+
+    def precision(self) -> NDArray[np.float64]:
+        """[T, C, R] the best precision at or beyond each of RECALL_LEVELS; NaN for a class with no objects."""
+        objects = np.bincount(self.object_labels, minlength=self.class_count)
+        curves = np.arange(len(self.bounds) - 1).repeat(np.diff(self.bounds))
+        true, fitting, matched = (
+            tally.stops - tally.starts[curves] for tally in (self.hits, self.fitting, self.matched)
+        )
+        cells = curves * len(RECALL_LEVELS) + last_level(true / objects[curves % self.class_count])
+        best = np.zeros((len(IOU_THRESHOLDS), self.class_count, len(RECALL_LEVELS)))
+        np.maximum.at(best.ravel(), cells, true / (true + fitting - matched))
+        best[:, objects == 0] = np.nan
+        return np.maximum.accumulate(best[..., ::-1], axis=-1)[..., ::-1]
+
+
+def last_level(recalls: Any) -> Any:
+    """The index of the last of RECALL_LEVELS that a recall reaches, for one recall or an array of them."""
+    nearest = np.int64(recalls * (len(RECALL_LEVELS) - 1) + 0.5)
+    return nearest - (recalls < RECALL_LEVELS[nearest])
+
+
+def recall(table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> NDArray[np.float64]:
+    """[C] the share of objects found, averaged over the IoU thresholds; NaN for a class with no objects."""
+    column, class_count = list(SIZES).index(size), len(table.truth.classes)
+    hits = np.bitwise_count(table.hits[:, column]) * (table.ranks[table.rows] < cap)
+    found = np.bincount(table.labels[table.rows], hits, class_count) / len(IOU_THRESHOLDS)
+    objects = np.bincount(table.truth.labels[table.required[:, column]], minlength=class_count)
+    return found / np.where(objects, objects, np.nan)
+
+
+def best_confidence(table: MatchTable) -> float:
+    """The least score to keep for the best F1 at IoU 0.5, all classes taken together; 0.25 if nothing is found."""
+    hit, counted = np.zeros(len(table.scores), bool), np.ones(len(table.scores), bool)
+    hit[table.rows] = table.hits[:, 0] & 1
+    counted[table.rows] = hit[table.rows] | (table.matched[:, 0] & 1 == 0)
+    if not hit.any():
+        return 0.25
+    hit_scores, counted_scores = np.sort(table.scores[hit]), np.sort(table.scores[counted])
+    true = len(hit_scores) - np.searchsorted(hit_scores, hit_scores)
+    kept = len(counted_scores) - np.searchsorted(counted_scores, hit_scores)
+    return float(hit_scores[np.argmax(true / (kept + table.required[:, 0].sum()))])
+
+
+def defined_mean(values: NDArray[np.float64]) -> float | None:
+    """The mean of the values that are not NaN, if there are any."""
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if defined.size else None
+
+
+def _set_bits(masks: NDArray[np.uint16]) -> tuple[Indices, Indices]:
+    """For each bit t that is set in `masks[k]`, of K: its place t * K + k, ascending, and its k."""
+    found = [np.flatnonzero(masks & (1 << threshold) != 0) for threshold in range(len(IOU_THRESHOLDS))]
+    return np.concatenate([threshold * len(masks) + at for threshold, at in enumerate(found)]), np.concatenate(found)
 
 
 @dataclass(frozen=True)
@@ -30,11 +129,19 @@ class DenseScores:
 
 @dataclass(frozen=True)
 class Scores:
-    """Fractions, and None where there is no object to find."""
+    """The metrics of one evaluation, as fractions. A metric is None where there is no object to find."""
 
     metrics: dict[str, float | None]  # the keys are METRICS
-    per_class: dict[str, float | None]  # AP
+    per_class: dict[str, float | None]  # AP50-95, by class name
     dense: DenseScores | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValResult(Scores):
+    weights: Path | None = None
+    imgsz: int | None = None
+    changed_activation: str | None = None  # set if the weights were scored under an activation that is not theirs
+    data_counts: dict[str, int] | None = None  # what the readers clipped or left out
 
 
 def summarise(table: MatchTable) -> Scores:

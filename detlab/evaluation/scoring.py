@@ -1,15 +1,19 @@
-"""Score detections against the ground truth, and write an evaluation's files."""
+"""Scores detections, with detlab's evaluator or with pycocotools, and writes an evaluation's files."""
 
+import io
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from detlab.evaluation.coco_files import detections_as_coco, ground_truth_as_coco, read_detections, read_ground_truth
-from detlab.evaluation.matching import match
-from detlab.evaluation.metrics import best_confidence
+from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
 from detlab.evaluation.records import Detections, GroundTruth
-from detlab.evaluation.reference import score_with_pycocotools
-from detlab.evaluation.scores import Scores, summarise
+from detlab.evaluation.scores import METRICS, DenseScores, Scores, best_confidence, by_class, summarise
 from detlab.utils.files import write_json
 
 Evaluator = Literal["detlab", "pycocotools"]
@@ -19,9 +23,9 @@ PREDICTIONS_FILE = "predictions.json"
 
 
 def score(truth: GroundTruth, detections: Detections, *, evaluator: Evaluator = "detlab") -> Scores:
-    """The 12 COCO figures and each class's AP. Both evaluators give the same ones."""
+    """Compute the 12 COCO metrics and each class's AP. Both evaluators give the same values."""
     if evaluator == "pycocotools":
-        return score_with_pycocotools(truth, detections)
+        return _score_with_pycocotools(truth, detections)
     return summarise(match(truth, detections))
 
 
@@ -52,3 +56,38 @@ def write_evaluation(
     plot_confusion(folder / "confusion_matrix.png", truth, detections, confidence=confidence)
     if image_path is not None:
         plot_samples(folder / "samples.jpg", truth, detections, image_path, confidence=confidence)
+
+
+def _score_with_pycocotools(truth: GroundTruth, detections: Detections) -> Scores:
+    with redirect_stdout(io.StringIO()):
+        evaluation = _evaluate(truth, detections, caps=[1, 10, COCO_CAP])
+        evaluation.summarize()
+        dense = None
+        if (cap := fitting_cap(truth)) > COCO_CAP:
+            dense = DenseScores.from_curves(cap, *_curves(_evaluate(truth, detections, caps=[cap])))
+    figures = [float(value) if value >= 0 else None for value in evaluation.stats]
+    precision, _ = _curves(evaluation)
+    return Scores(dict(zip(METRICS, figures, strict=True)), by_class(truth, precision), dense)
+
+
+def _evaluate(truth: GroundTruth, detections: Detections, *, caps: list[int]) -> Any:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    # Plain numbers that keep the images' order for ties, and make pycocotools list the classes in our order.
+    truth = replace(truth, image_ids=tuple(truth.image_ranks().tolist()), category_ids=tuple(range(len(truth.classes))))
+    objects = COCO()
+    objects.dataset = ground_truth_as_coco(truth)
+    objects.createIndex()
+    results = detections_as_coco(truth, detections)
+    evaluation = COCOeval(objects, objects.loadRes(results) if results else COCO(), "bbox")
+    evaluation.params.maxDets = caps
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return evaluation
+
+
+def _curves(evaluation: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Precision [T, C, R] and recall [T, C] over all sizes at the highest cap, with NaN in place of -1."""
+    precision, recall = (evaluation.eval[name][..., 0, -1] for name in ("precision", "recall"))
+    return np.where(precision < 0, np.nan, precision).swapaxes(1, 2), np.where(recall < 0, np.nan, recall)

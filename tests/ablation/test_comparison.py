@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import yaml
 
-from detlab.ablation.comparison import compare, compare_runs
+from detlab.ablation.comparison import compare
+from detlab.ablation.verdicts import compare_runs
 from detlab.cli.main import main
 from detlab.evaluation.scoring import score_files
 from detlab.utils.errors import DetlabError

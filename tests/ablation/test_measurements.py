@@ -10,9 +10,8 @@ import detlab
 from detlab.ablation.arms import data_reader, plan_arm
 from detlab.ablation.costs import peak_bytes
 from detlab.ablation.diagnostics import diagnose, site_shares
-from detlab.ablation.progress import seconds_left
-from detlab.ablation.summary import Band
-from detlab.ablation.work import Run
+from detlab.ablation.summary import CurveBand
+from detlab.ablation.work import Run, seconds_left
 from detlab.data.probes import spread_sample
 from detlab.training.schedule import Phase
 
@@ -75,7 +74,7 @@ def test_the_estimate_counts_what_is_left_by_image_area(plan, finished, tmp_path
 
 
 def test_epochs_to_the_baseline(finished):
-    band = Band([2, 4, 6], [0.1, 0.5, 0.4], [], [])
+    band = CurveBand([2, 4, 6], [0.1, 0.5, 0.4], [], [])
     assert [band.reaches(target) for target in (0.1, 0.45, 0.6)] == [2, 4, None]
     curve, baseline = finished.details["silu"].AP_curve, finished.arms[0]
     assert (curve.epochs, curve.mean[-1]) == ([1, 2], pytest.approx(baseline.AP))

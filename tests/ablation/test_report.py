@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import detlab
-from detlab.ablation.conclusion import conclusion
 from detlab.ablation.report.formats import Table, as_csv, as_latex, as_markdown
 from detlab.ablation.study import read_study
+from detlab.ablation.summary import conclusion
 
 FIGURES = {"differences", "learning", "breakdown", "latency", "diagnostics", "activations"}
 NAMES = st.text(r"a1 _*`[]()<>|&#;!~$%\{}^=+-@,\"'é猫", min_size=1, max_size=12).filter(str.strip)
@@ -87,7 +87,7 @@ def test_the_conclusion_groups_arms_by_verdict(finished):
         return replace(finished.arms[0], name=name, verdict=verdict, delta=delta, AP=0.5)
 
     arms = arm("a", "baseline", 0), arm("b", "worse", -0.02), arm("c", "better", 0.011), arm("d", "worse", -0.1)
-    expected = "Against a (50.0 AP): c (+1.1) is better; b (-2.0) and d (-10.0) are worse."
+    expected = "Against a (50.0 mAP50-95): c (+1.1) is better; b (-2.0) and d (-10.0) are worse."
     assert conclusion(replace(finished, arms=arms)) == expected
     assert "16 training and 12 validation images), for 2 epochs at 64 px" in finished.conditions
 

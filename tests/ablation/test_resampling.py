@@ -3,11 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detlab.ablation.resampling import image_weights, resample, widening
-from detlab.ablation.weighted import weighted_average_precision
+from detlab.ablation.resampling import image_weights, inflation_factor, resample, weighted_average_precision
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
-from detlab.evaluation.metrics import Curves
+from detlab.evaluation.scores import Curves
 from detlab.utils.errors import DetlabError
 from tests.evaluation.cases import judge, make_case, write_case
 
@@ -59,7 +58,7 @@ def test_draws_are_widened_where_classes_are_rare(tmp_path, classes, expected):
         "categories": [{"id": key} for key in range(classes)],
         "annotations": [{"image_id": key, "category_id": key % classes, "bbox": [0, 0, 9, 9]} for key in range(20)],
     }
-    assert widening(table_of(tmp_path, content, []).truth) == pytest.approx(expected, rel=0.04)
+    assert inflation_factor(table_of(tmp_path, content, []).truth) == pytest.approx(expected, rel=0.04)
 
 
 def test_a_set_with_no_objects_is_drawn_again(tmp_path):

@@ -146,15 +146,16 @@ def test_int8_can_be_added_to_a_finished_study(moved, capsys):
     assert silu.cost.int8_latency.median > 0
     assert stamps(moved / "runs") == before
     assert main(["ablate", "--out", str(moved)]) == 0
-    assert "AP, INT8" in capsys.readouterr().out
+    assert "mAP50-95, INT8" in capsys.readouterr().out
 
 
 def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys, tiny):
-    from detlab.api import demo
+    from detlab.api import ablation as demo
 
-    monkeypatch.setattr(demo, "ablate", lambda name, **given: detlab.ablate(name, **given | tiny, jobs=1))
-    monkeypatch.setattr(demo, "IMAGES", 4)
-    monkeypatch.setattr(demo, "SEEDS", 1)
+    ablate = detlab.ablate
+    monkeypatch.setattr(demo, "ablate", lambda name, **given: ablate(name, **given | tiny, jobs=1))
+    monkeypatch.setattr(demo, "DEMO_IMAGES", 4)
+    monkeypatch.setattr(demo, "DEMO_SEEDS", 1)
     assert main(["demo", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
     assert all(name in printed for name in ("silu", "leaky_relu", "hardswish"))
@@ -165,7 +166,7 @@ def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys
 def test_a_study_without_validation_boxes_is_refused_before_it_trains(small):
     plan = plan_arm("a", {key: small[key] for key in small.keys() - {"draws"}}, {}, data_reader())
     plan.data.splits["val"].crowd[:] = True
-    with pytest.raises(DetlabError, match="no AP to compare"):
+    with pytest.raises(DetlabError, match="no mAP to compare"):
         refuse_incomparable({"a": plan})
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
 
 from benchmarks.interval_coverage import DETECTOR_WORLDS, WORLDS, Additive, simulate
-from detlab.ablation.statistics import Difference, Plan, advice
+from detlab.ablation.statistics import Difference, SampleSize, advice
 
 MARGIN = 0.005
 
@@ -85,7 +85,7 @@ def test_a_plan_settles_it_and_is_the_least_that_does(delta, noises, seeds, comp
     for plan in found.plans(MARGIN, comparisons):
         assert found.projected(plan).verdict(MARGIN, comparisons) != "undecided"
         if plan.seeds == seeds or plan.images == found.images:
-            less = Plan(max(plan.seeds - 1, seeds), max(plan.images - 1, found.images))
+            less = SampleSize(max(plan.seeds - 1, seeds), max(plan.images - 1, found.images))
             assert found.projected(less).verdict(MARGIN, comparisons) == "undecided"
 
 
@@ -95,6 +95,6 @@ def test_a_projection_foretells_the_width_of_a_larger_study():
     foretold, real = [], []
     for _ in range(100):
         pilot = Difference.over_seeds_and_images(*small.study(random, 5), 50)
-        foretold.append(np.ptp(pilot.projected(Plan(10, 200)).interval()))
+        foretold.append(np.ptp(pilot.projected(SampleSize(10, 200)).interval()))
         real.append(np.ptp(Difference.over_seeds_and_images(*large.study(random, 10), 200).interval()))
     assert np.mean(foretold) == pytest.approx(np.mean(real), rel=0.2)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable
 from detlab.ablation.study import Study, read_study
-from detlab.ablation.study_folder import Record
+from detlab.ablation.study_folder import StudyState
 from detlab.cfg.shipped import shipped
 from detlab.models.activations import ACTIVATIONS
 from detlab.utils.errors import DetlabError
@@ -99,10 +99,10 @@ def test_a_learning_curve_gets_five_to_twenty_points(epochs, val_every, tiny):
 
 @given(st.lists(st.text(max_size=80) | st.sampled_from(["A", "a", "a-2", "../a", "a/"]), unique=True))
 def test_every_arm_gets_its_own_safe_folder_and_keeps_it(names):
-    record = Record()
-    record.name_folders(names[::2])
-    before = dict(record.folders)
-    record.name_folders(names)
-    assert record.folders.items() >= before.items()
-    assert len({folder.casefold() for folder in record.folders.values()}) == len(names)
-    assert all(folder.replace("-", "_").join("xx").isidentifier() and folder for folder in record.folders.values())
+    state = StudyState()
+    state.name_folders(names[::2])
+    before = dict(state.folders)
+    state.name_folders(names)
+    assert state.folders.items() >= before.items()
+    assert len({folder.casefold() for folder in state.folders.values()}) == len(names)
+    assert all(folder.replace("-", "_").join("xx").isidentifier() and folder for folder in state.folders.values())

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from detlab.evaluation import coco_schema
+from detlab.evaluation import coco_files
 from detlab.evaluation.scoring import score_files
 from detlab.utils.errors import DetlabError
 from tests.evaluation.cases import make_case, write_case
@@ -57,7 +57,7 @@ def test_swapped_missing_and_oversized_files_are_refused(tmp_path, monkeypatch):
         score_files(results, ground_truth)
     with pytest.raises(DetlabError, match=r"absent.json: cannot be read"):
         score_files(ground_truth, tmp_path / "absent.json")
-    monkeypatch.setattr(coco_schema, "SIZE_LIMIT", 100)
+    monkeypatch.setattr(coco_files, "SIZE_LIMIT", 100)
     with pytest.raises(DetlabError, match=r"ground_truth.json: .*over the limit"):
         score_files(ground_truth, results)
 

@@ -5,10 +5,9 @@ import pytest
 from PIL import Image
 
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.confusion import outcomes
 from detlab.evaluation.matching import match
-from detlab.evaluation.metrics import best_confidence
-from detlab.evaluation.plots import plot_samples
+from detlab.evaluation.plots import confusion_pairs, plot_samples
+from detlab.evaluation.scores import best_confidence
 from detlab.evaluation.scoring import write_evaluation
 from detlab.utils.errors import DetlabError
 from tests.evaluation.cases import make_case, write_case
@@ -36,7 +35,7 @@ def row_of_boxes(folder, objects, detections):
 def test_confusion_counts_each_object_and_detection_once(tmp_path):
     objects = [(0, CAT, 0), (1, CAT, 0), (2, DOG, 0), (3, DOG, 1)]
     detections = [(0, DOG, 0.9), (0, CAT, 0.8), (1, DOG, 0.7), (3, DOG, 0.6), (3, DOG, 0.5), (4, CAT, 0.4)]
-    counts = Counter(zip(*outcomes(*row_of_boxes(tmp_path, objects, detections)), strict=True))
+    counts = Counter(zip(*confusion_pairs(*row_of_boxes(tmp_path, objects, detections)), strict=True))
     assert counts == {(CAT, CAT): 1, (CAT, DOG): 1, (DOG, BACKGROUND): 1, (BACKGROUND, DOG): 1, (BACKGROUND, CAT): 1}
 
 

@@ -136,7 +136,7 @@ def test_stable_order_is_a_stable_argsort(keys):
 @given(st.lists(st.floats(allow_nan=False) | st.sampled_from([0.0, -0.0, 0.5, -0.5])))
 def test_falling_keys_put_the_largest_first(values):
     values = np.array(values, np.float64)
-    assert pairing.stable_order(pairing.falling(values)).tolist() == np.argsort(-values, kind="stable").tolist()
+    assert pairing.stable_order(pairing.descending_keys(values)).tolist() == np.argsort(-values, kind="stable").tolist()
 
 
 def test_scoring_and_comparing_files_import_no_torch(tmp_path):

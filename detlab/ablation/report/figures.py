@@ -78,11 +78,22 @@ def _save(path: Path, height: float, draw: Callable[["Figure"], None]) -> None:
         drawing.set_layout_engine("none")
 
 
+def _score_panels(result: StudyResult, drawing: "Figure", width_ratios: tuple[int, int]) -> tuple["Axes", "Axes"]:
+    """Make two panels with the same rows: one for scores, and one for their differences from the baseline."""
+    scores, differences = drawing.subplots(1, 2, sharey=True, width_ratios=width_ratios)
+    differences.axvline(0, color=BASELINE_INK, linewidth=0.8)
+    differences.set(xlabel=f"Difference from {shorten(result.baseline, 20)} (points)")
+    for axes in (scores, differences):
+        axes.grid(axis="x")
+        axes.spines.left.set_visible(False)
+        axes.tick_params(axis="y", length=0)
+    return scores, differences
+
+
 def _differences(result: StudyResult, drawing: "Figure") -> None:
-    scores, differences = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
+    scores, differences = _score_panels(result, drawing, width_ratios=(2, 3))
     baseline = {run.seed: run.AP for run in result.arms[0].runs}
     differences.axvspan(-100 * result.margin, 100 * result.margin, color="0.9", linewidth=0)
-    differences.axvline(0, color=BASELINE_INK, linewidth=0.8)
     for row, arm in enumerate(result.arms):
         ink = _style(row)["color"]
         runs = np.array([(run.AP, baseline[run.seed]) for run in arm.runs], float) * 100
@@ -97,13 +108,8 @@ def _differences(result: StudyResult, drawing: "Figure") -> None:
             differences.plot(100 * np.array(arm.interval), [row, row], "|-", color=ink, markersize=6)
         differences.text(1.02, row, arm.verdict, transform=differences.get_yaxis_transform(), va="center", color="0.3")
     scores.set_yticks(range(len(result.arms)), [shorten(arm.name) for arm in result.arms])
-    scores.set(ylim=(len(result.arms) - 0.4, -0.6), xlabel="AP of each seed, and the mean")
-    differences.set(xlabel=f"Difference from {shorten(result.baseline, 20)} (AP points)")
+    scores.set(ylim=(len(result.arms) - 0.4, -0.6), xlabel="mAP50-95 of each seed, and the mean")
     differences.set_xlim(*np.clip(differences.get_xlim(), -100, 100))
-    for axes in (scores, differences):
-        axes.grid(axis="x")
-        axes.spines.left.set_visible(False)
-        axes.tick_params(axis="y", length=0)
 
 
 def _learning(result: StudyResult, drawing: "Figure") -> None:
@@ -114,7 +120,7 @@ def _learning(result: StudyResult, drawing: "Figure") -> None:
             style = _style(index) | ({} if len(mean) <= 10 else {"marker": ""})
             axes.plot(band.epochs, mean, **style, markersize=3)
             axes.fill_between(band.epochs, low, high, color=style["color"], alpha=0.5 / (len(result.arms) + 1), lw=0)
-    for axes, label in ((scores, "Validation AP"), (losses, "Training loss")):
+    for axes, label in ((scores, "Validation mAP50-95"), (losses, "Training loss")):
         axes.set(xlabel="Epoch", ylabel=label, xlim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.grid()
@@ -131,20 +137,15 @@ def _shown_parts(result: StudyResult) -> list[tuple[str, list[float | None]]]:
 def _breakdown(result: StudyResult, drawing: "Figure") -> None:
     labels, rows = zip(*_shown_parts(result), strict=True)
     means, places = 100 * np.array(rows, float), np.arange(len(labels))
-    scores, differences = drawing.subplots(1, 2, sharey=True)
-    differences.axvline(0, color=BASELINE_INK, linewidth=0.8)
+    scores, differences = _score_panels(result, drawing, width_ratios=(1, 1))
     for index, shift in enumerate(np.linspace(-0.27, 0.27, len(result.arms))):
         style = _style(index) | {"linestyle": ""}
         scores.plot(means[:, index], places + shift, **style)
         if index:
             differences.plot(means[:, index] - means[:, 0], places + shift, **style)
     scores.set_yticks(places, list(map(shorten, labels)))
-    scores.set(ylim=(len(labels) - 0.5, -0.5), xlabel="AP")
-    differences.set(xlabel=f"Difference from {shorten(result.baseline, 20)} (AP points)")
+    scores.set(ylim=(len(labels) - 0.5, -0.5), xlabel="AP50-95")
     for axes in (scores, differences):
-        axes.grid(axis="x")
-        axes.spines.left.set_visible(False)
-        axes.tick_params(axis="y", length=0)
         for place in places[::2]:
             axes.axhspan(place - 0.5, place + 0.5, color="0.965", linewidth=0, zorder=0)
     _legend(drawing, _arm_names(result), linestyle="")
@@ -159,7 +160,7 @@ def _latency(result: StudyResult, drawing: "Figure") -> None:
             axes.hlines(100 * arm.AP, latency.low, latency.high, style["color"], linewidth=0.9)
             axes.vlines(latency.median, seeds.min(), seeds.max(), style["color"], linewidth=0.9)
             axes.plot(latency.median, 100 * arm.AP, **style, markersize=7, markeredgecolor="white")
-    axes.set(xlabel=f"Latency for one image (ms; {result.timed_on})", ylabel="AP")
+    axes.set(xlabel=f"Latency for one image (ms; {result.timed_on})", ylabel="mAP50-95")
     axes.margins(0.1)
     axes.grid()
     _legend(drawing, _arm_names(result), linestyle="")
@@ -197,7 +198,7 @@ def _shade_neck(axes: "Axes", layers: Sequence[LayerDiagnostics]) -> None:
 
 
 def _activations(activations: Sequence[Activation], drawing: "Figure") -> None:
-    """Where each arm brings one activation, the colours are the arms'."""
+    """Plot each activation and its derivative. Where each arm brings one activation, the colours are the arms'."""
     x = torch.linspace(-5, 5, 401)
     panels = drawing.subplots(1, 2)
     for index, activation in enumerate(activations):
@@ -222,7 +223,7 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def _arm_names(result: StudyResult) -> list[str]:
-    return [shorten(arm.name, 24) + " (diverged)" * (arm.AP is None) for arm in result.arms]
+    return [shorten(arm.name, 24) + (" (diverged)" if arm.AP is None else "") for arm in result.arms]
 
 
 def _keys(count: int, **changes: Any) -> list[Any]:

@@ -38,7 +38,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """It needs the package booktabs."""
+    """Format a table for LaTeX with the package booktabs."""
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(_one_line(cell).translate(str.maketrans(LATEX)) for cell in cells) + r" \\"
@@ -49,7 +49,7 @@ def as_latex(table: Table) -> str:
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    """A spreadsheet would run text that starts like a formula, so such text gets a leading apostrophe."""
+    """Format rows as CSV. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
 
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value

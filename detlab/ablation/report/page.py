@@ -54,7 +54,7 @@ def write_report(result: StudyResult, study: Study, plans: Mapping[str, Plan]) -
 
 
 def _repeating(study: Study, result: StudyResult, plans: Mapping[str, Plan]) -> dict[str, object]:
-    """The study, with what it decided by the machine or by the clock written in."""
+    """Return the study's definition, with what it decided by the machine or by the clock written in."""
     decided = plans[result.baseline].settings
     settings = study.settings | {"threads": decided.threads, "amp": decided.amp}
     if settings.pop("time", None):

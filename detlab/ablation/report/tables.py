@@ -9,14 +9,14 @@ from detlab.ablation.costs import Latency
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.report.formats import Table
-from detlab.ablation.summary import NEARLY, Details, StudyResult
+from detlab.ablation.summary import NEARLY, ArmDetails, StudyResult
 
 SIZES = {"APs": "small", "APm": "medium", "APl": "large"}
 MISSING = "\N{EN DASH}"
 
 
 def make_tables(result: StudyResult) -> dict[str, Table]:
-    def by_arm(headers: Sequence[str], cells: Callable[[Arm, Details], Sequence[str]], left: int = 1) -> Table:
+    def by_arm(headers: Sequence[str], cells: Callable[[Arm, ArmDetails], Sequence[str]], left: int = 1) -> Table:
         return Table(
             ["Arm", *headers], [[arm.name, *cells(arm, result.details[arm.name])] for arm in result.arms], left
         )
@@ -24,14 +24,16 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
     seeds = [f"Seed {run.seed}" for run in result.arms[0].runs]
     shares = ["Dead channels", "Zero outputs", "Negative inputs", "Saturated"]
     parts = [[label, *map(_points, means)] for label, means in breakdown(result)]
-    onnx = ["AP, fp32", "AP, INT8", "Change", "Latency, fp32 (ms)", "Latency, INT8 (ms)"]
+    onnx = ["mAP50-95, fp32", "mAP50-95, INT8", "Change", "Latency, fp32 (ms)", "Latency, INT8 (ms)"]
     return {
         **({"int8": by_arm(onnx, _onnx)} if result.int8 else {}),
-        "results": by_arm(["Verdict", "AP", "Difference", "95% interval", "AP50", "Latency (ms)"], _results, left=2),
+        "results": by_arm(
+            ["Verdict", "mAP50-95", "Difference", "95% interval", "mAP50", "Latency (ms)"], _results, left=2
+        ),
         "seeds": by_arm(seeds, lambda arm, _: ["diverged" if run.AP is None else _points(run.AP) for run in arm.runs]),
         "breakdown": Table(["Objects", *result.details], parts),
         "learning": by_arm(
-            ["Steps", "Epochs to the baseline's AP", f"To {NEARLY:.0%} of it", "Skipped steps"], _learning
+            ["Steps", "Epochs to the baseline's mAP50-95", f"To {NEARLY:.0%} of it", "Skipped steps"], _learning
         ),
         "costs": by_arm(["Parameters", "GFLOPs", "Training images/s", "Peak memory (MiB)", "Latency (ms)"], _costs),
         "diagnostics": by_arm(shares, lambda _, details: [_share(details.layers, key) for key in MEASURES[:4]]),
@@ -40,7 +42,7 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
 
 
 def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
-    """A row for each arm, for each run, and for each arm's layers."""
+    """Return the rows of the CSV files: one for each arm, for each run, and for each layer of an arm."""
     arms = []
     for arm in result.arms:
         cost, (low, high) = result.details[arm.name].cost, arm.interval or (None, None)
@@ -75,21 +77,21 @@ def breakdown(result: StudyResult) -> list[tuple[str, list[float | None]]]:
     return [(label, row) for label, row in rows if any(mean is not None for mean in row)]
 
 
-def _results(arm: Arm, details: Details) -> list[str]:
+def _results(arm: Arm, details: ArmDetails) -> list[str]:
     delta = "" if arm.verdict == "baseline" else _signed(arm.delta)
     interval = " to ".join(map(_signed, arm.interval or ()))
     ap50 = _mean([run.metrics.get("AP50") for run in arm.runs])
     return [arm.verdict, _points(arm.AP), delta, interval, _points(ap50), f"{details.cost.latency.median:.2f}"]
 
 
-def _learning(arm: Arm, details: Details) -> list[str]:
+def _learning(arm: Arm, details: ArmDetails) -> list[str]:
     reached = details.epochs_to_baseline, details.epochs_to_nearly_baseline
     never = MISSING if arm.delta is None else "not reached"
     epochs = (never if epoch is None else f"{round(epoch, 1):g}" for epoch in reached)
     return [f"{details.steps:,}", *epochs, MISSING if details.divergences else f"{details.skipped_steps:,}"]
 
 
-def _costs(arm: Arm, details: Details) -> list[str]:
+def _costs(arm: Arm, details: ArmDetails) -> list[str]:
     cost = details.cost
     memory = f"{cost.peak_bytes / 2**20:,.0f}"
     return [
@@ -101,19 +103,19 @@ def _costs(arm: Arm, details: Details) -> list[str]:
     ]
 
 
-def _onnx(arm: Arm, details: Details) -> list[str]:
+def _onnx(arm: Arm, details: ArmDetails) -> list[str]:
     fp32, int8 = _onnx_means(arm, details)
     change = None if fp32 is None or int8 is None else int8 - fp32
     latencies = details.cost.onnx_latency, details.cost.int8_latency
     return [_points(fp32), _points(int8), _signed(change), *map(_spread, latencies)]
 
 
-def _onnx_means(arm: Arm, details: Details) -> tuple[float | None, float | None]:
+def _onnx_means(arm: Arm, details: ArmDetails) -> tuple[float | None, float | None]:
     scores = [details.onnx.get(run.seed or 0, OnnxScores(None, None)) for run in arm.runs]
     return _mean([each.fp32 for each in scores]), _mean([each.int8 for each in scores])
 
 
-def _pairing(arm: Arm, details: Details) -> list[str]:
+def _pairing(arm: Arm, details: ArmDetails) -> list[str]:
     changes = ", ".join(f"{key}: {'default' if value is None else value}" for key, value in details.changes.items())
     words = {True: "yes", False: "no", None: MISSING}
     return [changes or MISSING, words[details.same_initial_weights], words[details.same_batches]]
@@ -129,7 +131,7 @@ def _share(layers: Sequence[LayerDiagnostics], measure: str) -> str:
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
-    """None if any is missing: a run that diverged is never averaged away."""
+    """Return the mean, or None if any value is missing: a run that diverged is never averaged away."""
     present = [value for value in values if value is not None]
     return fmean(present) if present and len(present) == len(values) else None
 
