@@ -65,6 +65,8 @@ def command(
             return shared["options"]
         types = get_args(declared.annotation) if isinstance(declared.annotation, UnionType) else [declared.annotation]
         hint = Path if Path in types else types[0]
+        if declared.default is None:
+            hint |= None
         return declared.replace(
             kind=declared.POSITIONAL_ONLY if declared.name == positional else declared.KEYWORD_ONLY,
             annotation=Annotated[hint, Parameter(alias=ALIASES.get(declared.name), consume_multiple=True)],
