@@ -9,6 +9,8 @@ from typing import Any
 from detlab.cfg.loader import Options, differences, load_settings
 from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.data.readers import Data
+from detlab.models.sites import parse_rules
+from detlab.models.spec import REGIONS
 from detlab.training.plan import Plan, load_data, make_plan
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute
@@ -44,6 +46,13 @@ def plan_arm(name: str, options: Options, defaults: Options, read: Reader, *, re
     epochs = steps_of(plan) / plan.batches
     val_every = max(min(int(plan.settings.val_every), int(epochs / LEAST_POINTS)), math.ceil(epochs / MOST_POINTS), 1)
     return replace(plan, settings=plan.settings.model_copy(update={"val_every": val_every}))
+
+
+def changes_empty_region(name: str, options: Options, defaults: Options, read: Reader) -> bool:
+    """Whether an arm's activation rules name a region in which its model has no activation."""
+    model = plan_arm(name, options | {"act": None}, defaults, read, remote=True).model
+    filled = {model.spec.layers[int(site.split(".")[1])].region for site in model.sites()}
+    return any(rule.target in set(REGIONS) - filled for rule in parse_rules(options.get("act") or "silu"))
 
 
 def steps_of(plan: Plan) -> int:

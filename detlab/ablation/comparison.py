@@ -1,5 +1,6 @@
 """`detlab.compare` and its result. The command's help imports this module, so all that is heavy is imported late."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Literal
 
 from detlab.ablation.statistics import Difference, Interval, SampleSize, Verdict
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import write_json
+from detlab.utils.files import read_json, write_json
 
 DRAWS = 1000
 LEAST_DRAWS, MOST_DRAWS = 20, 100_000
 MARGIN = 0.005
+RESULT_FILE = "comparison.json"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Comparison:
     margin: float
     images: int
     draws: int
+    cap: int = 100  # the detections of a class in an image that are scored: COCO's, unless the data needs more
 
     def scope(self) -> str:
         """Say in sentences what the intervals and verdicts mean."""
@@ -52,7 +55,8 @@ class Comparison:
         covered += ", but not training's randomness" if self.over == "images" else " and of the seeds"
         if self.comparisons > 1:
             covered += f", and are widened to hold together for {self.comparisons} comparisons"
-        return f"Intervals cover {covered}. Equivalent means within {100 * self.margin:g} points of mAP50-95."
+        scope = f"Intervals cover {covered}. Equivalent means within {100 * self.margin:g} points of mAP50-95."
+        return f"{scope} Up to {self.cap:,} detections of a class in an image are scored."
 
 
 def compare(
@@ -81,6 +85,8 @@ def compare(
         raise DetlabError(f"--draws is {draws}. Give {LEAST_DRAWS} to {MOST_DRAWS:,}; {DRAWS:,} serve most needs.")
     if not 0 <= margin < 1:
         raise DetlabError(f"--margin is {margin}. Give a fraction from 0 to under 1: {MARGIN} is half a point.")
+    if out is not None and os.path.lexists(file := Path(out, RESULT_FILE)) and not _is_comparison(file):
+        raise DetlabError(f"{file} was not written by detlab, and is never overwritten. Give another --out.")
     if runs and not (gt or detections):
         comparison = compare_runs(group_runs(list(map(Path, runs))), draws=draws, margin=margin)
     elif gt and len(detections) > 1 and not runs:
@@ -90,5 +96,12 @@ def compare(
     else:
         raise DetlabError("Give either run folders, or --gt instances.json with --detections and two or more files.")
     if out is not None:
-        write_json(Path(out, "comparison.json"), comparison)
+        write_json(Path(out, RESULT_FILE), comparison)
     return comparison
+
+
+def _is_comparison(file: Path) -> bool:
+    try:
+        return read_json(file, Comparison) is not None
+    except DetlabError:
+        return False

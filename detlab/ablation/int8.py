@@ -33,4 +33,4 @@ def onnx_networks(model: Detector, plan: Plan, folder: Path, *, calibrated: bool
 def score_onnx(model: Detector, plan: Plan, folder: Path) -> OnnxScores:
     validator = Validator(plan.data.splits["val"], int(plan.settings.imgsz), keep=True)
     networks = onnx_networks(model, plan, folder)
-    return OnnxScores(*(score(validator.truth, validator.detections(each)).metrics["AP"] for each in networks))
+    return OnnxScores(*(score(validator.truth, validator.detections(each)).mAP for each in networks))

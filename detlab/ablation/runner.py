@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detlab.ablation import local
-from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable, steps_of
+from detlab.ablation.arms import changes_empty_region, data_reader, plan_arm, refuse_incomparable, steps_of
 from detlab.ablation.costs import Costs
 from detlab.ablation.report.page import write_report
 from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import BUDGET, COSTS, STATE, SUMMARY, StudyState, arm_folder, read_state
+from detlab.ablation.study_folder import BUDGET, COSTS, RUNS, STATE, SUMMARY, StudyState, arm_folder, read_state
 from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
 from detlab.ablation.work import (
     CostTask,
@@ -59,6 +59,11 @@ def run_study(
             number = error.args[1] if isinstance(error, StoppedError) else signal.SIGINT
             kept = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
             raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}", number) from None
+        except OSError as error:
+            raise DetlabError(
+                f"{error.filename or folder}: {error.strerror or error}. What was saved is intact. "
+                f"Free some space or mend that, and then continue with: {_command(folder)}"
+            ) from error
 
 
 class _Runner:
@@ -88,7 +93,13 @@ class _Runner:
         plans = {}
         for name, options in self.arms.items():
             decided = merge(options, self._shared(options, steps))
-            plans[name] = plan = plan_arm(name, decided, self.state.defaults, self.read, remote=self.on_cluster)
+            arm = name, decided, self.state.defaults, self.read
+            try:
+                plans[name] = plan = plan_arm(*arm, remote=self.on_cluster)
+            except DetlabError:
+                if plans and self.study.skip_empty_regions and changes_empty_region(*arm):
+                    continue
+                raise
             if options.get("batch") == "auto":
                 self.state.batch = int(plan.settings.batch)
         refuse_incomparable(plans)
@@ -107,6 +118,8 @@ class _Runner:
 
         self._claim(folder, plans)
         runs = [self._run(folder, name, plan, seed) for seed in self.seeds for name, plan in plans.items()]
+        for run in runs:
+            run.refuse_incomplete()
         timing = CostTask({name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8)
         if not self._execute(folder, timing, runs, plans):
             return QueuedStudy(folder, sum(run.done for run in runs), len(runs), _command(folder))
@@ -145,7 +158,7 @@ class _Runner:
 
     def _claim(self, folder: Path, plans: Mapping[str, Plan]) -> None:
         """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
-        self.state.name_folders(plans)
+        self.state.name_folders(plans, taken=[path.name for path in folder.glob(f"{RUNS}/*")])
         homes = {arm_folder(folder, self.state, name): plan for name, plan in plans.items()}
         for home, plan in homes.items():
             if (home / CONFIG).is_file():

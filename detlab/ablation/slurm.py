@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 from detlab.ablation.arms import data_reader
 from detlab.ablation.registrations import Registrations
 from detlab.ablation.study import SlurmSettings
+from detlab.ablation.study_folder import SLURM
 from detlab.ablation.work import Run, Task
 from detlab.cfg.units import seconds
 from detlab.training.interrupts import noted_signals
@@ -23,6 +25,10 @@ from detlab.utils.files import read_json, write_json
 
 WARNING_SECONDS = 120  # before its time limit, a job is told to save
 LONGEST_PAUSE = 30  # seconds between two questions to the queue
+USERS_VARIABLES = (  # which say how to reach the cluster and whom to charge, and so must reach sbatch
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"),
+    *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_CONSTRAINT"),
+)
 
 
 def require_slurm() -> Any:
@@ -42,7 +48,7 @@ def require_slurm() -> Any:
 
 class Cluster:
     def __init__(self, settings: SlurmSettings, study: Path) -> None:
-        self.settings, self.folder = settings, study / "slurm"
+        self.settings, self.folder = settings, study / SLURM
         self.name = f"detlab-{hashlib.sha256(bytes(study)).hexdigest()[:8]}"
         self._ids = read_json(self.folder / "jobs.json", dict[str, str]) or {}  # the last job of each task
 
@@ -87,9 +93,21 @@ class Cluster:
         lines = _slurm_command("squeue", "--noheader", "--all", "--array", "--name", self.name, "--format", "%i %T")
         return dict(line.split() for line in lines.splitlines())
 
+    def _plain_folder(self) -> Path:
+        """Return the jobs' folder, or a link to it if Slurm or submitit would take part of its path for a pattern."""
+        parent = next(path for path in (self.folder, *self.folder.parents) if not re.search(r"[%\\'\"\n]", str(path)))
+        if parent == self.folder:
+            return parent
+        self.folder.mkdir(exist_ok=True)
+        link = parent / f".{self.name}"
+        if link.resolve() != self.folder.resolve():
+            link.symlink_to(self.folder)
+        return link
+
     def _submit(self, tasks: Sequence[Task]) -> list[str]:
         submitit, settings = require_slurm(), self.settings
-        executor = submitit.SlurmExecutor(self.folder)
+        options = {name: value for name, value in settings.options.items() if value is not False}
+        executor = submitit.SlurmExecutor(self._plain_folder())
         executor.update_parameters(
             job_name=self.name,
             partition=settings.partition,
@@ -102,11 +120,14 @@ class Cluster:
             setup=list(settings.setup),
             srun_args=["--cpus-per-task", str(settings.cpus)],  # which srun does not inherit in every version
             wckey=None,
-            additional_parameters={"signal": f"TERM@{WARNING_SECONDS}", "requeue": True, **settings.options},
+            additional_parameters={"signal": f"TERM@{WARNING_SECONDS}", "requeue": True, **options},
         )
         registrations, device = Registrations.of_this_process(), "cuda" if settings.gpus else "cpu"
+        kept = {name: os.environ[name] for name in USERS_VARIABLES if name in os.environ}
         try:
-            jobs = executor.submit_array([_Job(task, device, registrations) for task in tasks])
+            with submitit.helpers.clean_env():  # inside a job, its variables would pass for options of the new ones
+                os.environ.update(kept)
+                jobs = executor.submit_array([_Job(task, device, registrations) for task in tasks])
         except submitit.core.utils.FailedJobError as error:
             reason = " ".join(str(error).split())
             raise DetlabError(f"Slurm refused the jobs: {reason}. Change `slurm` in the study file.") from error

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictBool
 
 from detlab.ablation.comparison import DRAWS, LEAST_DRAWS, MARGIN, MOST_DRAWS
 from detlab.cfg.loader import PATHS, Options, check_options, merge
@@ -30,6 +31,17 @@ def _distinct(seeds: int | tuple[int, ...]) -> int | tuple[int, ...]:
     return seeds
 
 
+def _from_slurm_time(limit: object) -> object:
+    """Turn Slurm's own forms of a time, `[days-]hours:minutes:seconds` and the shorter ones, into seconds."""
+    if parts := re.fullmatch(r"(?:(\d+):)?(\d+):(\d+)", str(limit)):
+        amounts = "0", *parts.groups("0")
+    elif parts := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?", str(limit)):
+        amounts = parts.groups("0")
+    else:
+        return limit
+    return f"{sum(int(amount) * unit for amount, unit in zip(amounts, (86_400, 3600, 60, 1), strict=True))}s"
+
+
 def _long_enough(limit: str) -> str:
     if seconds(limit) < 300:
         raise ValueError("give at least 5m: a job is told to save two to three minutes before its limit.")
@@ -39,8 +51,8 @@ def _long_enough(limit: str) -> str:
 class SlurmSettings(Schema):
     partition: Text | None = None
     account: Text | None = None
-    time: Annotated[Duration, AfterValidator(_long_enough)] = "4h"
-    """A job's limit. One that reaches it saves, is queued again and resumes."""
+    time: Annotated[Duration, BeforeValidator(_from_slurm_time), AfterValidator(_long_enough)] = "4h"
+    """A job's limit, as in `4h` or `12:00:00`. One that reaches it saves, is queued again and resumes."""
     gpus: int = Field(default=1, ge=0, le=1)
     cpus: PositiveInt = 8
     memory: Text | None = None
@@ -49,8 +61,8 @@ class SlurmSettings(Schema):
     """The most jobs that run at once."""
     setup: tuple[str, ...] = ()
     """Shell lines that start each job, such as `module load cuda`."""
-    options: dict[str, Text] = Field(default_factory=dict)
-    """Any other options of sbatch, as in `{qos: long}`."""
+    options: dict[str, StrictBool | Text] = Field(default_factory=dict)
+    """Any other options of sbatch, as in `{qos: long, exclusive: true}`."""
 
 
 class Study(Schema):
@@ -63,6 +75,8 @@ class Study(Schema):
     """Short for the axis `act`. `all` is every registered activation that needs no argument."""
     axes: dict[str, list[Any]] = Field(default_factory=dict)
     """The values of some settings, which are crossed with each other and with the arms."""
+    skip_empty_regions: bool = False
+    """Leave out an arm that changes a region in which its model has no activation, such as an anchor-based head."""
     seeds: Annotated[int | tuple[NonNegativeInt, ...], AfterValidator(_distinct)] = 3
     margin: float = Field(default=MARGIN, ge=0, lt=1)
     """The difference in mAP50-95, as a fraction, within which two arms are equivalent."""
@@ -82,6 +96,7 @@ class Study(Schema):
             update={
                 "settings": _absolute(study.settings),
                 "arms": {name: _absolute(changes or {}) for name, changes in study.arms.items()},
+                "axes": {key: [_absolute({key: value})[key] for value in study.axes[key]] for key in study.axes},
                 "plugins": tuple(dict.fromkeys(path.resolve() for path in study.plugins)),
             }
         )

@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -26,6 +26,7 @@ from detlab.utils.files import read_json, to_json
 
 VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
+METHOD = 2  # raise it when the same runs would get another summary, so that stored ones are made again
 NEARLY = 0.9
 MOST_IN_TITLE = 5
 MOST_WITH_FIGURES = 3  # arms of one verdict whose differences the sentence gives
@@ -70,6 +71,7 @@ class ArmDetails:
     layers: list[LayerDiagnostics]  # the mean over the seeds
     cost: Cost
     onnx: dict[int, OnnxScores]  # by seed, in a study with `int8`
+    data_counts: dict[str, int] = field(default_factory=dict)  # boxes and images that were mended or left out, by kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,7 @@ class StudyResult(Comparison):
     int8: bool
     versions: dict[str, list[str]]  # all that the runs met
     report: Path
+    data_counts: dict[str, int] = field(default_factory=dict)  # the baseline's
     basis: str  # a digest of what this was made from
     version: Literal[1] = 1
 
@@ -112,12 +115,13 @@ def summarise_study(folder: Path, study: Study, plans: Mapping[str, Plan], runs:
         title=study.title or (_join(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
         conclusion=conclusion(comparison),
         conditions=conditions(list(plans.values()), seeds=len(runs) // len(plans)),
-        warnings=_warnings(details, plans, costs, versions),
+        warnings=_warnings(study, details, plans, costs, versions),
         details=details,
         timed_on=f"{costs.device}, {costs.threads} thread{'s' if costs.threads > 1 else ''}",
         int8=study.int8,
         versions=versions,
         report=folder / REPORT,
+        data_counts=details[comparison.baseline].data_counts,
         basis=_basis(folder, study, runs),
     )
 
@@ -153,6 +157,7 @@ def _details(
             [read_json(runs[seed].folder / DIAGNOSTICS, list[LayerDiagnostics]) or [] for seed in ours]
         ),
         cost=cost,
+        data_counts=plan.data.counts | next((result.data_counts for result in ours.values()), {}),
         onnx={
             seed: scores
             for seed in ours
@@ -182,9 +187,14 @@ def _mean_layers(runs: Sequence[list[LayerDiagnostics]]) -> list[LayerDiagnostic
 
 
 def _warnings(
-    details: Mapping[str, ArmDetails], plans: Mapping[str, Plan], costs: Costs, versions: Mapping[str, list[str]]
+    study: Study,
+    details: Mapping[str, ArmDetails],
+    plans: Mapping[str, Plan],
+    costs: Costs,
+    versions: Mapping[str, list[str]],
 ) -> list[str]:
-    baseline, warnings = next(iter(plans.values())), []
+    baseline, left_out = next(iter(plans.values())), [name for name in study.arm_options() if name not in plans]
+    warnings = [f"The arm '{name}' is left out: its model has no activation in that region." for name in left_out]
     for name, arm in details.items():
         for what, same, expected in (
             ("initial weights", arm.same_initial_weights, may_share_weights(baseline, plans[name])),
@@ -205,7 +215,7 @@ def _warnings(
 
 def _basis(folder: Path, study: Study, runs: Sequence[Run]) -> str:
     files = [folder / COSTS, *(run.folder / (DIVERGED if run.diverged else RESULT) for run in runs)]
-    definition = to_json([__version__, study.model_dump(mode="json"), list(map(str, runs))])
+    definition = to_json([__version__, METHOD, study.model_dump(mode="json"), list(map(str, runs))])
     return hashlib.sha256(b"".join([definition, *(file.read_bytes() for file in files)])).hexdigest()[:16]
 
 

@@ -12,8 +12,9 @@ from detlab.ablation.comparison import DRAWS, MARGIN, Arm, Comparison, RunScores
 from detlab.ablation.resampling import inflation_factor, resample
 from detlab.ablation.statistics import Difference, advice
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.matching import match
+from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
 from detlab.evaluation.records import GroundTruth
+from detlab.evaluation.result_files import read_results
 from detlab.evaluation.scores import summarise
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
 from detlab.utils.console import progress_bar
@@ -87,17 +88,16 @@ def _compare(
         margin=margin,
         images=len(truth.image_ids) if truth else 0,
         draws=draws,
+        cap=fitting_cap(truth) if truth else COCO_CAP,
     )
 
 
 def _resample(truth: GroundTruth | None, seed: int | None, file: Path | None, draws: int) -> _Resampled:
     if truth is None or file is None:
         return _Resampled(RunScores(seed), np.empty(0))
-    table = match(truth, read_detections(file, truth))
-    scores = summarise(table)
-    return _Resampled(
-        RunScores(seed, scores.metrics["AP"], scores.metrics, scores.per_class), resample(table, draws=draws)
-    )
+    table = match(truth, read_results(file, truth) if seed is None else read_detections(file, truth))
+    scores = summarise(table, table.cap)
+    return _Resampled(RunScores(seed, scores.mAP, scores.metrics, scores.per_class), resample(table, draws=draws))
 
 
 def _arm_of(name: str, samples: Sequence[_Resampled]) -> Arm:

@@ -20,15 +20,17 @@ from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
 from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
 from detlab.cfg.settings import Settings
+from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
-from detlab.training.results import DIVERGED, read_result
+from detlab.training.results import DIVERGED, RESULT, read_result
 from detlab.training.trainer import fit
 from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import working_on
-from detlab.utils.errors import DivergedError
+from detlab.utils.errors import DetlabError, DivergedError
 from detlab.utils.files import read_json, write_bytes, write_json
 
+HISTORY = "metrics.csv"
 QUIET_SECONDS = 300  # after which the progress is told although no run has ended
 
 
@@ -63,6 +65,15 @@ class Run:
         last_files = (DIAGNOSTICS, INT8) if self.int8 else (DIAGNOSTICS,)
         return self.diverged or all((self.folder / name).is_file() for name in last_files)
 
+    def refuse_incomplete(self) -> None:
+        """Raise if the run has finished, but has since lost a file that the study needs."""
+        for name in (RESULT, HISTORY, PREDICTIONS_FILE, GROUND_TRUTH_FILE):
+            if (self.folder / DIAGNOSTICS).is_file() and not (self.folder / name).is_file():
+                raise DetlabError(
+                    f"{self.folder} has lost its {name}. Restore that, or delete the folder and repeat the command, "
+                    "which then trains this run again."
+                )
+
     def carry_out(self, read: Reader, device: str) -> None:
         with _logging_to(self.folder / LOG):
             plan = _plan(self.settings, read, device)
@@ -79,9 +90,12 @@ class Run:
 
     def history(self) -> list[dict[str, float]]:
         """Return the rows of the run's `metrics.csv` so far, without their empty cells."""
-        path = self.folder / "metrics.csv"
+        path = self.folder / HISTORY
         rows = csv.DictReader(path.read_text().splitlines() if path.is_file() else [])
-        return [{key: float(text) for key, text in row.items() if text} for row in rows]
+        try:
+            return [{key: float(text) for key, text in row.items() if text} for row in rows]
+        except (ValueError, TypeError) as error:
+            raise DetlabError(f"{path}: damaged ({error}). Restore it, or delete its folder to train again.") from error
 
     def progress(self) -> float:
         """Return the share of its steps that the run had taken at the end of its last epoch."""
@@ -89,7 +103,7 @@ class Run:
 
     def outcome(self) -> str:
         result = read_result(self.folder)
-        return f"mAP50-95 {100 * (result.metrics['AP'] or 0):.1f} in {result.seconds:,.0f} s" if result else "diverged"
+        return f"mAP50-95 {100 * (result.mAP or 0):.1f} in {result.seconds:,.0f} s" if result else "diverged"
 
 
 @dataclass(frozen=True)
@@ -142,11 +156,17 @@ def _plan(settings: Settings, read: Reader, device: str) -> Plan:
     return make_plan(settings.model_copy(update={"device": device}), read(settings))
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """Pass on the error, such as a full disk, for which `logging` would print a traceback at every line."""
+        raise
+
+
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     """Send the log to a run's own file, since several runs at once would garble the terminal."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handlers, log.handlers = log.handlers, [file := logging.FileHandler(path, encoding="utf-8")]
+    handlers, log.handlers = log.handlers, [file := _LogFile(path, encoding="utf-8")]
     try:
         yield
     finally:

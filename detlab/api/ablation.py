@@ -1,5 +1,7 @@
 """`detlab.ablate` and the demo. The commands' help imports this module, so all that is heavy is imported late."""
 
+import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -53,15 +55,15 @@ def ablate(
     """
     from detlab.ablation.runner import run_study
     from detlab.ablation.study import Study, read_study
-    from detlab.ablation.study_folder import STATE, read_state
+    from detlab.ablation.study_folder import STATE, stored_definition
     from detlab.cfg.loader import gather_options
     from detlab.models.plugins import load_plugins, loaded_plugin_files
 
     folder = Path(out) if out else None
     settings = gather_options(options, set, Path(config) if config else None)
     base = read_study(study) if study else Study()
-    if folder and not study and "data" not in settings:
-        base = Study.parse(read_state(folder).study, str(folder / STATE))
+    if folder and not study and not ("data" in settings and (acts or arms or axes)):
+        base = Study.parse(stored_definition(folder), str(folder / STATE))
     load_plugins(base.plugins)
     fields = {"acts": acts, "arms": arms, "axes": axes, "seeds": seeds, "margin": margin, "draws": draws}
     changed = base.changed(settings, **fields, int8=int8, executor=executor, slurm=slurm, plugins=loaded_plugin_files())
@@ -75,15 +77,20 @@ def demo(out: str | Path | None = None) -> "StudyResult | QueuedStudy":
         out: The study's folder (a new one under runs/). A demo that is there is continued.
     """
     from detlab.ablation.study_folder import read_state
-    from detlab.data.demo import write_shapes
+    from detlab.cfg.yaml_files import read_yaml
+    from detlab.data.demo import SHAPES, write_shapes
     from detlab.utils.folders import new_folder
 
     folder = Path(out) if out else new_folder("demo")
     read_state(folder)  # which refuses a folder that holds something else
     data = folder / "shapes" / "data.yaml"
-    try:
-        if not data.is_file():
-            write_shapes(data.parent, train=DEMO_IMAGES, size=DEMO_SIZE)
-    except OSError as error:
-        raise DetlabError(f"{data.parent}: cannot be written: {error.strerror}. Give another --out.") from error
+    if not os.path.lexists(data.parent):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".shapes") as partial:
+                write_shapes(Path(partial, "shapes"), train=DEMO_IMAGES, size=DEMO_SIZE).parent.rename(data.parent)
+        except OSError as error:
+            raise DetlabError(f"{data.parent}: cannot be written: {error.strerror}. Give another --out.") from error
+    elif not (data.is_file() and read_yaml(data).get("names") == list(SHAPES)):
+        raise DetlabError(f"{data.parent} is not the demo's data, and is never overwritten. Give another --out.")
     return ablate("activations", seeds=DEMO_SEEDS, data=data, imgsz=DEMO_SIZE, epochs=DEMO_EPOCHS, out=folder)

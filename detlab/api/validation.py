@@ -1,11 +1,14 @@
 """`detlab.val`. The command's help imports this module, so all that is heavy is imported late."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from detlab.utils.errors import DetlabError, suggest
 
 if TYPE_CHECKING:
+    from detlab.data.dataset import Dataset
     from detlab.evaluation.scores import ValResult
 
 Split = Literal["train", "val", "test"]
@@ -42,27 +45,27 @@ def val(
         act: Score the weights under another activation than they were trained with.
         skip_bad: Leave out images with faulty labels.
         gt: A COCO annotation file, to score --detections against.
-        detections: A COCO results file, from any framework.
+        detections: COCO results, or the predictions.json of Ultralytics or of predict, to score on --data or --gt.
         evaluator: pycocotools runs the reference itself.
         out: A folder for the metrics, the detections and the plots. Without it, nothing is written.
     """
-    from detlab.evaluation.coco_files import read_detections, read_ground_truth
+    from detlab.evaluation.coco_files import read_ground_truth
+    from detlab.evaluation.records import GroundTruth
+    from detlab.evaluation.result_files import read_results
     from detlab.evaluation.scores import ValResult
-    from detlab.evaluation.scoring import Evaluator, score, write_evaluation
-    from detlab.utils.console import log
-    from detlab.utils.files import write_json
+    from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_evaluation
+    from detlab.utils.files import absolute, write_json
 
     for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
         if value not in choices:
             raise DetlabError(f"{name} is {value!r}. {suggest(value, choices)}")
-    for name in ("config.yaml", "metrics.json", "predictions.json", "ground_truth.json"):
-        if out and Path(out, name).exists():
+    for name in ("config.yaml", "metrics.json", *EVALUATION_FILES):
+        if out and os.path.lexists(Path(out, name)):
             raise DetlabError(f"{out} already holds {name}, and is never overwritten. Give another --out.")
 
     if weights and data and not (gt or detections):
         from detlab.api.networks import DEFAULT_IMGSZ, open_network
         from detlab.cfg.settings import Settings
-        from detlab.data.readers import read_data
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import Validator
         from detlab.utils.threads import THREADS
@@ -71,22 +74,34 @@ def val(
         Settings.parse({"data": data, **sizes})  # the limits are those of training
         thresholds = Thresholds.parse({"conf": conf, "iou": iou})
         network = open_network(Path(weights), device, act=act)
-        read = read_data(Path(data), (split,), skip_bad=skip_bad)
-        for note in read.notes:
-            log.info(note)
+        dataset, counts = _read_split(Path(data), split, skip_bad)
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
-        validator = Validator(read.splits[split], imgsz, thresholds, workers=THREADS)
+        validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
         truth, found = validator.truth, validator.detections(network, batch)
-        image_path, counts = read.splits[split].path, read.counts
-    elif gt and detections and not (weights or data):
-        truth, image_path, counts = read_ground_truth(Path(gt)), None, None
-        found = read_detections(Path(detections), truth)
+    elif detections and data and not (weights or gt):
+        dataset, counts = _read_split(Path(data), split, skip_bad)
+        truth = GroundTruth.from_dataset(dataset)
+        paths = tuple(str(absolute(dataset.path(image))) for image in range(len(dataset)))
+        found = read_results(Path(detections), replace(truth, files=paths), same_ids=False)
+    elif detections and gt and not (weights or data):
+        truth, dataset, counts = read_ground_truth(Path(gt)), None, None
+        found = read_results(Path(detections), truth)
     else:
-        raise DetlabError("Give --weights and --data to score a model, or --gt and --detections to score results.")
+        raise DetlabError("Give --weights and --data to score a model, or --detections with --data or with --gt.")
 
     scores, file = vars(score(truth, found, evaluator=evaluator)), Path(weights) if weights else None
     result = ValResult(**scores, weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
     if out:
-        write_evaluation(Path(out), truth, found, image_path=image_path)
+        write_evaluation(Path(out), truth, found, image_path=dataset.path if dataset else None)
         write_json(Path(out, "metrics.json"), result)
     return result
+
+
+def _read_split(data: Path, split: str, skip_bad: bool) -> "tuple[Dataset, dict[str, int]]":
+    from detlab.data.readers import read_data
+    from detlab.utils.console import log
+
+    read = read_data(data, (split,), skip_bad=skip_bad)
+    for note in read.notes:
+        log.info(note)
+    return read.splits[split], read.counts

@@ -15,13 +15,22 @@ MAX_VALUES = 200_000  # with every alias written out
 
 
 class _Loader(yaml.SafeLoader):
-    """Plain data only, in which `1e-3` is a number, as in YAML 1.2."""
+    """Plain data only, with numbers as in YAML 1.2: `1e-3` is one, `12:00:00` is text, and `010` is ten."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that `_Loader` would take for a number."""
 
 
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 yaml.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None, _Loader, _Dumper
 )

@@ -20,7 +20,7 @@ def print_study(result: "StudyResult | QueuedStudy") -> None:
         return
     print_comparison(result)
     tables = make_tables(result)
-    for content in (tables[name] for name in ("costs", "int8") if name in tables):
+    for content in (tables[name] for name in ("data", "costs", "int8") if name in tables):
         shown = table(*content.headers)
         for row in content.rows:
             shown.add_row(*row)

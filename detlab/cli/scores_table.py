@@ -12,17 +12,19 @@ HEADERS = {"AP": "mAP50-95", "AP50": "mAP50", "AP75": "mAP75"}
 
 
 def print_scores(scores: "Scores") -> None:
+    per_class = (scores.dense and scores.dense.per_class) or scores.per_class
     classes = table("Class", "AP50-95")
-    for name, ap in list(scores.per_class.items())[:MOST_CLASSES]:
+    for name, ap in list(per_class.items())[:MOST_CLASSES]:
         classes.add_row(name, points(ap))
-    if len(scores.per_class) > MOST_CLASSES:
-        classes.add_row(f"... --json gives all {len(scores.per_class):,}")
+    if len(per_class) > MOST_CLASSES:
+        classes.add_row(f"... --json gives all {len(per_class):,}")
+    output.print("", classes, "")
+    if dense := scores.dense:
+        output.print(
+            f"mAP50-95 {points(dense.AP)}, mAP50 {points(dense.AP50)}, AR {points(dense.AR)}, with up to {dense.cap:,} "
+            "detections of a class in an image. COCO's figures below count only 100, which is too few for this data.\n"
+        )
     figures = table(*(HEADERS.get(key, key) for key in scores.metrics), left=0)
     figures.collapse_padding = True
     figures.add_row(*map(points, scores.metrics.values()))
-    output.print("", classes, "", figures, "")
-    if dense := scores.dense:
-        output.print(
-            f"COCO counts 100 detections of a class in an image, and this data has more objects. With {dense.cap}: "
-            f"mAP50-95 {points(dense.AP)}, mAP50 {points(dense.AP50)}, AR {points(dense.AR)}."
-        )
+    output.print(figures, "")

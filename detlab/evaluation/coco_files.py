@@ -2,7 +2,7 @@
 
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.evaluation.pairing import Indices
 from detlab.evaluation.records import Detections, GroundTruth, Id, of_one_type
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
@@ -28,10 +29,8 @@ GROUND_TRUTH_FORMAT = (
 RESULTS_FORMAT = (
     "COCO results are a list whose items have `image_id`, `category_id`, `bbox` (left, top, width, height) and `score`."
 )
-REMEDIES = {
-    "image_id": "Check that the ground truth lists all the images, and is of the same split.",
-    "category_id": "Write the ground truth's category ids, not the numbers of a model's classes.",
-}
+IMAGE_REMEDY = "Check that the ground truth lists all the images, and is of the same split."
+CLASS_REMEDY = "Write the ground truth's category ids, not the numbers of a model's classes."
 
 
 class CocoBox(msgspec.Struct, gc=False):
@@ -107,14 +106,16 @@ def read_ground_truth(path: Path) -> GroundTruth:
 def read_detections(path: Path, truth: GroundTruth) -> Detections:
     """Read a results file, which may be an empty list. Each of its ids must be one of the ground truth's."""
     results, place = decode(path, list[CocoResult], expected=RESULTS_FORMAT), f"{path}: $"
+    images = _indices(results, "image_id", truth.image_ids, place=place)
+    return detections_of(
+        results, images, _indices(results, "category_id", truth.category_ids, place=place), place=place
+    )
+
+
+def detections_of(results: Sequence[CocoResult], images: Indices, labels: Indices, *, place: str) -> Detections:
     scores = np.fromiter(map(attrgetter("score"), results), np.float64, len(results))
     _require(np.isfinite(scores), place, "has a `score` that is not finite. Mend or remove it.")
-    return Detections(
-        images=_indices(results, "image_id", truth.image_ids, place=place),
-        labels=_indices(results, "category_id", truth.category_ids, place=place),
-        boxes=_boxes(results, place=place),
-        scores=scores,
-    )
+    return Detections(images, labels, _boxes(results, place=place), scores)
 
 
 def ground_truth_as_coco(truth: GroundTruth) -> dict[str, Any]:
@@ -159,23 +160,40 @@ def _distinct(ids: list[Id], *, place: str) -> tuple[Id, ...]:
     return tuple(ids)
 
 
-def _indices(items: Sequence[CocoBox], field: str, ids: tuple[Id, ...], *, place: str) -> NDArray[np.int64]:
-    """[K] where each item's `field` is in `ids`. 17, 17.0 and "17" are the same id."""
-    written = list(map(attrgetter(field), items))
-    by_text = {str(value): index for index, value in enumerate(ids)}
-    by_value = {value: by_text.get(_as_text(value), -1) for value in set(written)}
-    indices = np.fromiter(map(by_value.__getitem__, written), np.int64, len(written))
-    if (unknown := np.flatnonzero(indices < 0)).size:
-        examples = ", ".join(map(repr, ids[:3])) + (f" ... {ids[-1]!r}" if len(ids) > 3 else "")
-        raise DetlabError(
-            f"{place}[{unknown[0]}] has the `{field}` {written[unknown[0]]!r}, which is not among the ground truth's "
-            f"({examples}). Items like it: {len(unknown):,} of {len(items):,}. {REMEDIES[field]}"
-        )
-    return indices
+class IdColumn:
+    """One field of K items, as its U distinct values. 17, 17.0 and "17" are the same id."""
+
+    def __init__(self, items: Sequence[CocoBox], field: str, place: str) -> None:
+        written = list(map(attrgetter(field), items))
+        codes = {value: code for code, value in enumerate(dict.fromkeys(written))}
+        self.field, self.place, self.values, self.texts = field, place, list(codes), list(map(id_text, codes))
+        self.rows = np.fromiter(map(codes.__getitem__, written), np.int64, len(written))  # [K] index into U
+
+    def find(self, ids: Iterable[Id]) -> Indices:
+        """Return [U] where each value is in `ids`, or -1."""
+        by_text = {str(value): index for index, value in enumerate(ids)}
+        return np.array([by_text.get(text, -1) for text in self.texts], np.int64)
+
+    def require_known(self, found: Indices, ids: Sequence[object]) -> None:
+        if -1 in found:
+            unknown = np.flatnonzero(found[self.rows] == -1)
+            examples = ", ".join(map(repr, ids[:3])) + (f" ... {ids[-1]!r}" if len(ids) > 3 else "")
+            raise DetlabError(
+                f"{self.place}[{unknown[0]}] has the `{self.field}` {self.values[self.rows[unknown[0]]]!r}, which is "
+                f"not among the ground truth's ({examples}). Items like it: {len(unknown):,} of {len(self.rows):,}. "
+                f"{CLASS_REMEDY if self.field.startswith('category') else IMAGE_REMEDY}"
+            )
 
 
-def _as_text(value: WrittenId) -> str:
+def id_text(value: WrittenId) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _indices(items: Sequence[CocoBox], field: str, ids: tuple[Id, ...], *, place: str) -> Indices:
+    """Return [K] where each item's `field` is in `ids`."""
+    column = IdColumn(items, field, place)
+    column.require_known(found := column.find(ids), ids)
+    return found[column.rows]
 
 
 def _boxes(items: Sequence[CocoBox], *, place: str) -> NDArray[np.float64]:

@@ -4,16 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
+from detlab.data.images import read_image
 from detlab.evaluation.matching import IOU_THRESHOLDS, MatchTable, best_first
-from detlab.evaluation.pairing import Indices, find_pairs, greedy_match
+from detlab.evaluation.pairing import Indices, Overlaps, find_pairs, greedy_match, stable_order
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.scores import RECALL_LEVELS, Curves
 from detlab.utils.boxes import xywh_to_xyxy
-from detlab.utils.drawing import TILE_SIDE, Tile, colour, figure, save_sheet, shorten
-from detlab.utils.errors import DetlabError
+from detlab.utils.drawing import TILE_SIDE, Tile, colour, figure, legible, save_sheet, shorten
 
 NAMED_CURVES = 8
 MATRIX_CLASSES = 20
@@ -23,9 +21,9 @@ SAMPLE_IMAGES = 6
 def plot_precision_recall(path: Path, table: MatchTable) -> None:
     """Plot each class's curve at IoU 0.5, and their mean. The most frequent classes are named, and the others grey."""
     truth, curves = table.truth, Curves(table).precision()[0]
-    names, labels = truth.distinct_names(), _most_frequent(truth.labels[~truth.crowd])
+    names, labels = _legible_names(truth), _most_frequent(truth.labels[~truth.crowd])
     named, others = labels[:NAMED_CURVES], labels[NAMED_CURVES:]
-    with figure(path, (7.5, 4.5)) as drawing:
+    with figure(path, (7.5, 4.5), names) as drawing:
         axes = drawing.subplots()
         axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02), title="At IoU 0.5")
         if not len(labels):
@@ -33,8 +31,8 @@ def plot_precision_recall(path: Path, table: MatchTable) -> None:
         mean = curves[labels].mean(axis=0)
         lines = axes.plot(RECALL_LEVELS, mean, color="black", linewidth=2.5, zorder=3)
         captions = [f"mAP50  {100 * mean.mean():.1f}"]
-        for index, label in enumerate(named):
-            lines += axes.plot(RECALL_LEVELS, curves[label], color=colour(index), linewidth=1.2)
+        for label in named.tolist():
+            lines += axes.plot(RECALL_LEVELS, curves[label], color=colour(label), linewidth=1.2)
             captions.append(f"{shorten(names[label])}  {100 * curves[label].mean():.1f}")
         if len(others):
             lines += axes.plot(RECALL_LEVELS, curves[others].T, color="0.88", linewidth=0.6, zorder=1)[:1]
@@ -47,7 +45,7 @@ def plot_confusion(path: Path, truth: GroundTruth, detections: Detections, *, co
     names, counts = _confusion(truth, detections.select(detections.scores >= confidence))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     side = 3.2 + 0.28 * len(names)
-    with figure(path, (side, side)) as drawing:
+    with figure(path, (side, side), names) as drawing:
         axes = drawing.subplots()
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set_xticks(range(len(names) + 1), [*names, "(missed)"], rotation=45, ha="right", rotation_mode="anchor")
@@ -62,9 +60,10 @@ def plot_samples(
     path: Path, truth: GroundTruth, detections: Detections, image_path: Callable[[int], Path], *, confidence: float
 ) -> None:
     """Draw images from all over the split, each twice: with its labels, and with its detections."""
-    names, tiles = truth.classes, []
+    names, tiles = _legible_names(truth), []
     for index in np.unique(np.linspace(0, len(truth.image_ids) - 1, SAMPLE_IMAGES).astype(int)).tolist():
-        image, scale = _thumbnail(image_path(index))
+        image = read_image(image_path(index), TILE_SIDE)
+        scale = TILE_SIDE / truth.sizes[index].max()
         objects = (truth.images == index) & ~truth.crowd
         boxes, labels = xywh_to_xyxy(truth.boxes[objects]) * scale, truth.labels[objects]
         tiles.append(Tile(image, boxes, labels, [names[label] for label in labels], image_path(index).name))
@@ -85,7 +84,7 @@ def _most_frequent(labels: Indices) -> Indices:
 
 def _confusion(truth: GroundTruth, detections: Detections) -> tuple[list[str], Indices]:
     """K names, and counts [K + 1, K + 1] by true and predicted class, with the background last."""
-    all_names, shown = truth.distinct_names(), np.arange(len(truth.classes))
+    all_names, shown = _legible_names(truth), np.arange(len(truth.classes))
     if len(shown) > MATRIX_CLASSES + 1:
         shown = _most_frequent(truth.labels[~truth.crowd])[:MATRIX_CLASSES]
     names = [shorten(all_names[label], 20) for label in shown]
@@ -99,39 +98,28 @@ def _confusion(truth: GroundTruth, detections: Detections) -> tuple[list[str], I
     return names, counts
 
 
-def _thumbnail(path: Path) -> tuple[NDArray[np.uint8], float]:
-    """The upright image [H, W, 3], no larger than a tile, and the factor by which it was shrunk."""
-    try:
-        with Image.open(path) as file:
-            long_side = max(file.size)
-            file.thumbnail((TILE_SIDE, TILE_SIDE))
-            image = ImageOps.exif_transpose(file).convert("RGB")
-    except OSError as error:
-        raise DetlabError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from error
-    return np.asarray(image), max(image.size) / long_side
+def _legible_names(truth: GroundTruth) -> list[str]:
+    return [legible(name, label) for label, name in enumerate(truth.distinct_names())]
 
 
 def confusion_pairs(truth: GroundTruth, detections: Detections) -> tuple[Indices, Indices]:
-    """The true and the predicted class of each match, missed object and false alarm. Class C is the background.
+    """Return the true and the predicted class of each match, miss and false positive. Class C is the background.
 
-    Detections take objects of their own class first, so that two classes on one spot are not counted as confused.
-    Crowds are left out, and so are the detections of their class that lie on them.
+    As in `predict`, a box has only its best class. Best score first, each takes a free object at IoU 0.5: one of its
+    own class if there is any, and else one of another. Crowds, and the detections of their class on them, are left out.
     """
     found = detections.select(best_first(truth, detections, within=detections.images))
+    found = found.select(np.sort(np.unique(np.column_stack([found.images, found.boxes]), axis=0, return_index=True)[1]))
     pairs = find_pairs(found.boxes, found.images, truth.boxes, truth.images, truth.crowd, least_iou=IOU_THRESHOLDS[0])
-    agree = found.labels[pairs.detections] == truth.labels[pairs.objects]
+    differ = found.labels[pairs.detections] != truth.labels[pairs.objects]
+    order = stable_order(pairs.turns, pairs.detections, 2 * differ + pairs.crowd)
+    pairs, differ = Overlaps(*(column[order] for column in vars(pairs).values())), differ[order]
+    won = greedy_match(pairs, (~(differ & pairs.crowd)).astype(np.uint64)) > 0
 
-    spare, missed = np.ones(len(found), bool), np.ones(len(truth.labels), bool)
-    actual, predicted = [], []
-    for allowed in (agree & ~pairs.crowd, agree & pairs.crowd, ~agree & ~pairs.crowd):
-        free = spare[pairs.detections] & missed[pairs.objects]
-        won = greedy_match(pairs, (allowed & free).astype(np.uint64)) > 0
-        spare[pairs.detections[won]] = missed[pairs.objects[won]] = False
-        actual.append(truth.labels[pairs.objects[won & ~pairs.crowd]])
-        predicted.append(found.labels[pairs.detections[won & ~pairs.crowd]])
-
-    misses, false_alarms, background = truth.labels[missed & ~truth.crowd], found.labels[spare], len(truth.classes)
+    matches, background = won & ~pairs.crowd, len(truth.classes)
+    misses = truth.labels[np.setdiff1d(np.flatnonzero(~truth.crowd), pairs.objects[won])]
+    false_positives = np.delete(found.labels, pairs.detections[won])
     return (
-        np.concatenate([*actual, misses, np.full_like(false_alarms, background)]),
-        np.concatenate([*predicted, np.full_like(misses, background), false_alarms]),
+        np.concatenate([truth.labels[pairs.objects[matches]], misses, np.full_like(false_positives, background)]),
+        np.concatenate([found.labels[pairs.detections[matches]], np.full_like(misses, background), false_positives]),
     )

@@ -1,6 +1,6 @@
 """COCO's metrics as sums over the match table (Lin et al. 2014, Microsoft COCO: Common Objects in Context)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -25,13 +25,14 @@ class PeakCounts(NamedTuple):
 
 
 class Curves:
-    """The precision-recall curves for one size range and cap.
+    """The precision-recall curves for one size range and cap on detections, by default the cap that fits the data.
 
     There is a curve for each of T IoU thresholds and C classes. Its precision peaks at the end of each run of hits,
     and the other detections need no visit.
     """
 
-    def __init__(self, table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> None:
+    def __init__(self, table: MatchTable, *, size: str = "all", cap: int | None = None) -> None:
+        cap = cap or table.cap
         column, truth, rows = list(SIZES).index(size), table.truth, table.rows
         thresholds, classes = np.arange(len(IOU_THRESHOLDS)), np.arange(len(truth.classes))
         required = table.required[:, column]
@@ -121,10 +122,14 @@ class DenseScores:
     AP: float | None
     AP50: float | None
     AR: float | None
+    per_class: dict[str, float | None] = field(default_factory=dict)
 
     @classmethod
-    def from_curves(cls, cap: int, precision: NDArray[np.float64], recalls: NDArray[np.float64]) -> Self:
-        return cls(cap, defined_mean(precision), defined_mean(precision[0]), defined_mean(recalls))
+    def from_curves(
+        cls, truth: GroundTruth, cap: int, precision: NDArray[np.float64], recalls: NDArray[np.float64]
+    ) -> Self:
+        ap, ap50, ar = map(defined_mean, (precision, precision[0], recalls))
+        return cls(cap, ap, ap50, ar, by_class(truth, precision))
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,16 @@ class Scores:
     per_class: dict[str, float | None]  # AP50-95, by class name
     dense: DenseScores | None = None
 
+    @property
+    def mAP(self) -> float | None:  # noqa: N802
+        """The mAP50-95 that every decision uses: COCO's AP, with a higher cap on detections if the data needs one."""
+        return self.dense.AP if self.dense else self.metrics["AP"]
+
+    @property
+    def mAP50(self) -> float | None:  # noqa: N802
+        """The mAP at IoU 0.5, with the same cap on detections as `mAP`."""
+        return self.dense.AP50 if self.dense else self.metrics["AP50"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ValResult(Scores):
@@ -144,18 +159,19 @@ class ValResult(Scores):
     data_counts: dict[str, int] | None = None  # what the readers clipped or left out
 
 
-def summarise(table: MatchTable) -> Scores:
+def summarise(table: MatchTable, cap: int = COCO_CAP) -> Scores:
+    """Compute the metrics with `cap` detections of a class in an image. AR1, AR10 and AR100 have their own caps."""
     sizes = ("small", "medium", "large")
-    precision, *by_size = in_threads(lambda size: Curves(table, size=size).precision(), ("all", *sizes))
+    precision, *by_size = in_threads(lambda size: Curves(table, size=size, cap=cap).precision(), ("all", *sizes))
     figures = [
         *(precision, precision[0], precision[5]),
         *by_size,
-        *(recall(table, cap=cap) for cap in (1, 10, COCO_CAP)),
-        *(recall(table, size=size) for size in sizes),
+        *(recall(table, cap=most) for most in (1, 10, COCO_CAP)),
+        *(recall(table, size=size, cap=cap) for size in sizes),
     ]
     dense = None
-    if (cap := table.cap) > COCO_CAP:
-        dense = DenseScores.from_curves(cap, Curves(table, cap=cap).precision(), recall(table, cap=cap))
+    if table.cap > cap:
+        dense = DenseScores.from_curves(table.truth, table.cap, Curves(table).precision(), recall(table, cap=table.cap))
     return Scores(dict(zip(METRICS, map(defined_mean, figures), strict=True)), by_class(table.truth, precision), dense)
 
 

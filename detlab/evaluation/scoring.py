@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.coco_files import detections_as_coco, ground_truth_as_coco, read_detections, read_ground_truth
+from detlab.evaluation.coco_files import detections_as_coco, ground_truth_as_coco, read_ground_truth
 from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
 from detlab.evaluation.records import Detections, GroundTruth
+from detlab.evaluation.result_files import read_results
 from detlab.evaluation.scores import METRICS, DenseScores, Scores, best_confidence, by_class, summarise
 from detlab.utils.files import write_json
 
@@ -20,6 +21,8 @@ Evaluator = Literal["detlab", "pycocotools"]
 
 GROUND_TRUTH_FILE = "ground_truth.json"
 PREDICTIONS_FILE = "predictions.json"
+CURVES_FILE, CONFUSION_FILE, SAMPLES_FILE = "precision_recall.png", "confusion_matrix.png", "samples.jpg"
+EVALUATION_FILES = GROUND_TRUTH_FILE, PREDICTIONS_FILE, CURVES_FILE, CONFUSION_FILE, SAMPLES_FILE
 
 
 def score(truth: GroundTruth, detections: Detections, *, evaluator: Evaluator = "detlab") -> Scores:
@@ -32,7 +35,7 @@ def score(truth: GroundTruth, detections: Detections, *, evaluator: Evaluator = 
 def score_files(ground_truth: Path, results: Path, *, evaluator: Evaluator = "detlab") -> Scores:
     """Read and score a COCO annotation file and a COCO results file."""
     truth = read_ground_truth(ground_truth)
-    return score(truth, read_detections(results, truth), evaluator=evaluator)
+    return score(truth, read_results(results, truth), evaluator=evaluator)
 
 
 def write_evaluation(
@@ -52,10 +55,10 @@ def write_evaluation(
 
     table = match(truth, detections)
     confidence = best_confidence(table)
-    plot_precision_recall(folder / "precision_recall.png", table)
-    plot_confusion(folder / "confusion_matrix.png", truth, detections, confidence=confidence)
+    plot_precision_recall(folder / CURVES_FILE, table)
+    plot_confusion(folder / CONFUSION_FILE, truth, detections, confidence=confidence)
     if image_path is not None:
-        plot_samples(folder / "samples.jpg", truth, detections, image_path, confidence=confidence)
+        plot_samples(folder / SAMPLES_FILE, truth, detections, image_path, confidence=confidence)
 
 
 def _score_with_pycocotools(truth: GroundTruth, detections: Detections) -> Scores:
@@ -64,7 +67,7 @@ def _score_with_pycocotools(truth: GroundTruth, detections: Detections) -> Score
         evaluation.summarize()
         dense = None
         if (cap := fitting_cap(truth)) > COCO_CAP:
-            dense = DenseScores.from_curves(cap, *_curves(_evaluate(truth, detections, caps=[cap])))
+            dense = DenseScores.from_curves(truth, cap, *_curves(_evaluate(truth, detections, caps=[cap])))
     figures = [float(value) if value >= 0 else None for value in evaluation.stats]
     precision, _ = _curves(evaluation)
     return Scores(dict(zip(METRICS, figures, strict=True)), by_class(truth, precision), dense)

@@ -151,3 +151,27 @@ def test_mistakes_are_explained(make_run, tmp_path):
     for message, options in mistakes.items():
         with pytest.raises(DetlabError, match=message):
             compare(**options)
+
+
+def test_a_verdict_on_dense_data_counts_every_object(tmp_path):
+    grid = [[20 * x, 20 * y, 12, 12] for x, y in np.ndindex(20, 20)]
+    boxes = [{"image_id": image, "category_id": 1, "bbox": box, "score": 0.9} for image in range(12) for box in grid]
+    content = {"images": [{"id": image} for image in range(12)], "categories": [{"id": 1}], "annotations": boxes}
+    truth, everything = write_case(tmp_path / "all", content, boxes)
+    _, some = write_case(tmp_path / "some", content, [box for index, box in enumerate(boxes) if index % 10 < 3])
+    comparison = compare(gt=truth, detections=[everything, some], draws=20)
+    perfect, partial = comparison.arms
+    assert (comparison.cap, perfect.AP, partial.verdict) == (800, 1, "worse")
+    assert [partial.delta, *partial.interval] == pytest.approx([31 / 101 - 1] * 3)
+    assert partial.runs[0].per_class["1"] == partial.runs[0].metrics["APs"] == partial.AP
+
+
+def test_only_detlabs_own_comparison_is_replaced(make_run, tmp_path):
+    runs, file = [make_run("silu", 0), make_run("relu", 0)], tmp_path / "comparison.json"
+    for draws in (20, 30):
+        compare(runs, draws=draws, out=tmp_path)
+    assert json.loads(file.read_text())["draws"] == 30
+    file.write_text('{"mine": 1}')
+    with pytest.raises(DetlabError, match="not written by detlab"):
+        compare(runs, draws=20, out=tmp_path)
+    assert file.read_text() == '{"mine": 1}'

@@ -31,6 +31,7 @@ VIEWER = """<iframe src="report.html" style="width: 400px"></iframe><script>onlo
     })}</script>"""
 
 
+@pytest.mark.slow
 def test_the_page_works_alone_in_a_narrow_browser(finished, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
@@ -75,6 +76,7 @@ def test_the_repeating_file_is_the_same_study(finished, moved, no_figures):
     assert detlab.ablate(moved / "repeat.yaml", out=moved).arms == finished.arms
 
 
+@pytest.mark.slow
 def test_a_study_in_which_everything_diverged_still_has_a_report(moved):
     arms = {"wild": {"optimizer": "sgd", "lr": 1e30}, "wilder": {"optimizer": "sgd", "lr": 1e31}}
     result = detlab.ablate(out=moved, arms=arms, seeds=1, jobs=1)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -60,6 +61,7 @@ def test_a_finished_study_answers_from_its_summary_even_when_moved(finished, mov
     assert stamps(moved) == before
 
 
+@pytest.mark.slow
 def test_more_seeds_and_arms_leave_finished_runs_alone(finished, moved):
     before = stamps(moved / "runs")
     result = detlab.ablate(out=moved, arms={"silu": {}, "mish": {"act": "mish"}}, seeds=3, jobs=1)
@@ -120,6 +122,7 @@ def test_the_folder_of_a_run_is_not_taken_over(small, moved):
         detlab.ablate(acts=["silu", "relu"], out=moved / "runs/silu/seed0", **small)
 
 
+@pytest.mark.slow
 def test_time_becomes_steps_once(small, tmp_path, monkeypatch):
     monkeypatch.setattr("detlab.ablation.costs._step_seconds", lambda *_: 0.9 / 3)
     options = small | {"epochs": None, "seeds": 1, "jobs": 1, "out": tmp_path}
@@ -134,6 +137,7 @@ def test_time_becomes_steps_once(small, tmp_path, monkeypatch):
         detlab.ablate(out=tmp_path, time="2s")
 
 
+@pytest.mark.slow
 def test_int8_can_be_added_to_a_finished_study(moved, capsys):
     pytest.importorskip("onnxruntime")
     arms = {"silu": {}, "wild": {"optimizer": "sgd", "lr": 1e30}}
@@ -149,6 +153,7 @@ def test_int8_can_be_added_to_a_finished_study(moved, capsys):
     assert "mAP50-95, INT8" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys, tiny):
     from detlab.api import ablation as demo
 
@@ -177,3 +182,67 @@ def test_a_study_for_a_cluster_need_not_fit_the_login_node(small, tmp_path, monk
     with pytest.raises(DetlabError, match="A batch needs over"):
         detlab.ablate(acts=["silu", "relu"], out=tmp_path, **small)
     assert detlab.ablate(acts=["silu", "relu"], executor="slurm", detach=True, out=tmp_path, **small).runs == 6
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "metrics.csv", "predictions.json", "ground_truth.json"])
+def test_a_run_that_lost_a_file_is_named_with_the_remedy(name, moved):
+    (moved / "runs/silu/seed1" / name).unlink()
+    with pytest.raises(DetlabError, match=f"seed1 has lost its {name}.*delete the folder"):
+        detlab.ablate(out=moved)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="There is no device that is always full")  # noqa: PTH110
+def test_a_full_disk_gives_one_message_and_the_study_continues(finished, moved, capsys):
+    shutil.rmtree(run := moved / "runs/silu/seed1")
+    run.mkdir()
+    (run / "train.log").symlink_to("/dev/full")
+    assert main(["ablate", "--out", str(moved), "--jobs", "1"]) == 2
+    printed = capsys.readouterr().err
+    assert "No space left on device" in printed and "continue with" in printed and "Traceback" not in printed
+    (run / "train.log").unlink()
+    assert detlab.ablate(out=moved, jobs=1).arms == finished.arms
+
+
+@pytest.mark.parametrize("name", ["study.json", "repeat.yaml", "summary.json", "slurm"])
+def test_a_new_study_replaces_no_file(name, small, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(DetlabError, match=f"holds {name} but no study"):
+        detlab.ablate(acts=["silu", "relu"], out=tmp_path, **small)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"mine": 1}']
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "images/train/00000.jpg"])
+def test_the_demo_leaves_a_users_shapes_alone(name, tmp_path, capsys):
+    (file := tmp_path / "shapes" / name).parent.mkdir(parents=True)
+    file.write_text("names: [mine]")
+    assert main(["demo", "--out", str(tmp_path)]) == 2
+    assert "not the demo's data" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.rglob("*.*")] == ["names: [mine]"]
+
+
+@pytest.mark.slow
+def test_a_study_moves_with_its_data_and_reports_what_the_data_lost(small, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "elsewhere/new"
+    shutil.copytree(small["data"].parent, old / "data")
+    (old / "data/labels/train/00000.txt").write_text("0 0.5 0.5 0.2 0.2\n1 0.5 0.5 0 0.2\n")
+    (mine := old / "study/runs/silu/seed0/diagnostics.json").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    options = small | {"data": old / "data/data.yaml", "model": str(shutil.copy(small["model"], old))}
+    first = detlab.ablate(acts=["silu", "relu"], seeds=1, jobs=1, out=old / "study", **options)
+    assert mine.read_text() == "mine"
+    assert json.loads((old / "study/summary.json").read_text())["data_counts"]["zero_area_boxes"] == 1
+    assert "zero area boxes" in first.report.read_text()
+
+    shutil.move(old, new)
+    longer = detlab.ablate(out=new / "study", seeds=2, jobs=1)
+    assert [arm.runs[0] for arm in longer.arms] == [arm.runs[0] for arm in first.arms]
+    apart = shutil.move(new / "data", tmp_path / "renamed")
+    assert detlab.ablate(out=new / "study", data=apart / "data.yaml").arms == longer.arms
+
+
+@pytest.mark.slow
+def test_regions_leaves_out_a_head_that_has_no_activation(small, tmp_path):
+    options = small | {"model": "yolov5n", "epochs": 1}
+    result = detlab.ablate("regions", seeds=1, jobs=1, out=tmp_path, **options)
+    assert list(result.details) == ["silu", "relu backbone", "relu neck", "relu everywhere"]
+    assert "'relu head' is left out" in result.warnings[0]

@@ -98,6 +98,7 @@ def cluster(tmp_path_factory):
                 daemon.wait()
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_on_slurm_equals_the_local_one(cluster, small, tmp_path, capsys):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     settings = {key: str(value) for key, value in small.items() if key != "draws"} | {"epochs": 10}
@@ -130,9 +131,25 @@ def test_an_interrupted_study_on_slurm_equals_the_local_one(cluster, small, tmp_
         ({"setup": ["echo no such module >&2", "exit 1"]}, "jobs ended unfinished.*no such module"),
     ],
 )
+@pytest.mark.slow
 def test_refused_and_failed_jobs_are_explained(changes, message, cluster, small, tmp_path):
     with pytest.raises(DetlabError, match=message):
         detlab.ablate(acts=["silu", "relu"], seeds=1, executor="slurm", slurm=JOB | changes, out=tmp_path, **small)
+
+
+@pytest.mark.slow
+def test_a_study_in_an_awkward_folder_is_submitted_from_inside_a_job(cluster, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CPU_BIND", "quiet,mask_cpu:0x100000")
+    (tmp_path / "study.yaml").write_text(
+        "acts: [silu, relu]\nseeds: 1\nslurm:\n  gpus: 0\n  cpus: 1\n  time: 12:00:00\n  options: {no-kill: true}\n"
+        f"  setup: ['echo ${{SLURM_CPU_BIND:-clean}} $(squeue -h -j $SLURM_JOB_ID -o %l | head -1) >{tmp_path}/seen']\n"
+    )
+    out = tmp_path / "100%j/Ann's lr 5%a"
+    result = detlab.ablate(tmp_path / "study.yaml", executor="slurm", out=out, **small)
+    assert [len(arm.runs) for arm in result.arms] == [1, 1]
+    assert len(json.loads((out / "slurm/jobs.json").read_text())) == len(list(out.glob("slurm/*.err"))) == 3
+    assert (tmp_path / "seen").read_text() == "clean 12:00:00\n"
+    assert "SLURM_CPU_BIND" in os.environ
 
 
 def test_a_missing_sbatch_is_named(small, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable
 from detlab.ablation.study import Study, read_study
 from detlab.ablation.study_folder import StudyState
 from detlab.cfg.shipped import shipped
+from detlab.cfg.units import seconds
 from detlab.models.activations import ACTIVATIONS
 from detlab.utils.errors import DetlabError
 
@@ -106,3 +107,14 @@ def test_every_arm_gets_its_own_safe_folder_and_keeps_it(names):
     assert state.folders.items() >= before.items()
     assert len({folder.casefold() for folder in state.folders.values()}) == len(names)
     assert all(folder.replace("-", "_").join("xx").isidentifier() and folder for folder in state.folders.values())
+
+
+@pytest.mark.parametrize(
+    ("typed", "hours"),
+    [("12:00:00", 12), ("'12:00:00'", 12), ("1-12", 36), ("2-00:30", 48.5), ("30:00", 0.5), ("4h", 4)],
+)
+def test_slurms_own_forms_of_a_time_are_read_as_slurm_does(typed, hours, tmp_path):
+    (tmp_path / "study.yaml").write_text(f"slurm:\n  time: {typed}\n  options:\n    time: {typed}\n    nice: 010\n")
+    slurm = read_study(tmp_path / "study.yaml").changed({}).slurm
+    assert seconds(slurm.time) == 3600 * hours
+    assert slurm.options == {"time": typed.strip("'"), "nice": "10"}

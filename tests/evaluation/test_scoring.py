@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def one_image(boxes, *, first_id=1):
         ("coco/annotations/instances_val206.json", "evaluation/val206_yolov5n_results.json"),
     ],
 )
+@pytest.mark.slow
 def test_real_files_score_as_in_pycocotools(real_data, ground_truth, results):
     assert_exact([real_data / ground_truth, real_data / results])
 
@@ -106,13 +108,15 @@ class TestEitherEvaluator:
         assert scores.metrics["AR100"] == pytest.approx(100 / 125)
         assert scores.metrics["AP"] == pytest.approx(81 / 101)
         assert (scores.dense.cap, scores.dense.AP, scores.dense.AR) == pytest.approx((300, 1, 1))
+        assert (scores.mAP, scores.mAP50, scores.dense.per_class["cell"]) == pytest.approx((1, 1, 1))
 
 
 def test_both_evaluators_agree_on_a_dense_image(tmp_path):
     paths = write_case(tmp_path, *make_case(2, images=1, classes=1, objects=130, detections=320))
     ours, reference = assert_exact(paths), score_files(*paths, evaluator="pycocotools")
     assert ours.metrics == pytest.approx(reference.metrics, abs=1e-9)
-    assert vars(ours.dense) == pytest.approx(vars(reference.dense), abs=1e-9)
+    assert astuple(ours.dense)[:4] == pytest.approx(astuple(reference.dense)[:4], abs=1e-9)
+    assert ours.dense.per_class == pytest.approx(reference.dense.per_class, abs=1e-9)
 
 
 def test_written_files_keep_the_ids_and_suit_pycocotools(tmp_path):

@@ -15,7 +15,7 @@ from detlab.ablation.report.tables import breakdown
 from detlab.ablation.summary import StudyResult
 from detlab.models.curves import curve
 from detlab.models.sites import Activation
-from detlab.utils.drawing import figure, shorten
+from detlab.utils.drawing import figure, legible, shorten
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic
 
@@ -60,18 +60,19 @@ def draw_figures(result: StudyResult, activations: Sequence[Activation], folder:
         "diagnostics": (any(arm.layers for arm in result.details.values()), 4.2, partial(_diagnostics, result)),
         "activations": (activations, 2.5 + legend, partial(_activations, activations)),
     }
+    names = [*result.details, *(label for label, _ in parts)]
     for name, (wanted, height, draw) in drawings.items():
         for suffix in ("svg", "pdf"):
             (folder / f"{name}.{suffix}").unlink(missing_ok=True)
         if wanted:
-            _save(folder / f"{name}.svg", height, draw)
+            _save(folder / f"{name}.svg", height, names, draw)
     return [folder / f"{name}.svg" for name, (wanted, *_) in drawings.items() if wanted]
 
 
-def _save(path: Path, height: float, draw: Callable[["Figure"], None]) -> None:
+def _save(path: Path, height: float, names: Sequence[str], draw: Callable[["Figure"], None]) -> None:
     from matplotlib import rc_context
 
-    with rc_context(STYLE), figure(path, (WIDTH, height)) as drawing:
+    with rc_context(STYLE), figure(path, (WIDTH, height), names) as drawing:
         draw(drawing)
         with atomic(path.with_suffix(".pdf")) as temporary:
             drawing.savefig(temporary)
@@ -129,7 +130,9 @@ def _learning(result: StudyResult, drawing: "Figure") -> None:
 
 def _shown_parts(result: StudyResult) -> list[tuple[str, list[float | None]]]:
     """The sizes and classes, or those of them in which the arms differ most."""
-    parts = breakdown(result)
+    classes = dict.fromkeys(name for arm in result.arms for run in arm.runs for name in run.per_class)
+    shown = {name: legible(name, label) for label, name in enumerate(classes)}
+    parts = [(shown.get(label, label), means) for label, means in breakdown(result)]
     spreads = [np.ptp([mean for mean in means if mean is not None]) for _, means in parts]
     return [parts[index] for index in sorted(np.argsort(spreads, kind="stable")[-MOST_PARTS:])]
 
@@ -139,7 +142,7 @@ def _breakdown(result: StudyResult, drawing: "Figure") -> None:
     means, places = 100 * np.array(rows, float), np.arange(len(labels))
     scores, differences = _score_panels(result, drawing, width_ratios=(1, 1))
     for index, shift in enumerate(np.linspace(-0.27, 0.27, len(result.arms))):
-        style = _style(index) | {"linestyle": ""}
+        style: dict[str, Any] = _style(index) | {"linestyle": ""}
         scores.plot(means[:, index], places + shift, **style)
         if index:
             differences.plot(means[:, index] - means[:, 0], places + shift, **style)

@@ -11,13 +11,11 @@ from detlab.ablation.report.figures import colours, draw_figures
 from detlab.ablation.report.formats import as_csv, as_latex, as_markdown
 from detlab.ablation.report.tables import make_tables, plain_rows
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import FIGURES, TABLES
+from detlab.ablation.study_folder import FIGURES, REPEAT, TABLES
 from detlab.ablation.summary import StudyResult
 from detlab.cfg.yaml_files import write_yaml
 from detlab.training.plan import Plan
 from detlab.utils.files import write_bytes
-
-REPEAT = "repeat.yaml"
 
 
 def write_report(result: StudyResult, study: Study, plans: Mapping[str, Plan]) -> None:

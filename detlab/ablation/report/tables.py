@@ -26,6 +26,7 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
     parts = [[label, *map(_points, means)] for label, means in breakdown(result)]
     onnx = ["mAP50-95, fp32", "mAP50-95, INT8", "Change", "Latency, fp32 (ms)", "Latency, INT8 (ms)"]
     return {
+        **({"data": data} if (data := _data_table(result)).rows else {}),
         **({"int8": by_arm(onnx, _onnx)} if result.int8 else {}),
         "results": by_arm(
             ["Verdict", "mAP50-95", "Difference", "95% interval", "mAP50", "Latency (ms)"], _results, left=2
@@ -75,6 +76,16 @@ def breakdown(result: StudyResult) -> list[tuple[str, list[float | None]]]:
     rows = [(f"Size: {size}", means("metrics", key)) for key, size in SIZES.items()]
     rows += [(name, means("per_class", name)) for name in classes]
     return [(label, row) for label, row in rows if any(mean is not None for mean in row)]
+
+
+def _data_table(result: StudyResult) -> Table:
+    """Tabulate the boxes and images that were mended or left out, in one column if that serves all arms."""
+    counts = {name: details.data_counts for name, details in result.details.items()}
+    if all(each == result.data_counts for each in counts.values()):
+        counts = {"Count": result.data_counts}
+    kinds = dict.fromkeys(kind for each in counts.values() for kind, count in each.items() if count)
+    rows = [[kind.replace("_", " "), *(f"{each.get(kind, 0):,}" for each in counts.values())] for kind in kinds]
+    return Table(["Found in the data", *counts], rows)
 
 
 def _results(arm: Arm, details: ArmDetails) -> list[str]:

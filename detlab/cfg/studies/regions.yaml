@@ -7,4 +7,5 @@ arms:
   relu neck: {act: neck=relu}
   relu head: {act: head=relu}
   relu everywhere: {act: relu}
+skip_empty_regions: true  # YOLOv5's head is one linear convolution
 seeds: 5
