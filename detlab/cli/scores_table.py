@@ -24,7 +24,7 @@ def print_scores(scores: "Scores") -> None:
             f"mAP50-95 {points(dense.AP)}, mAP50 {points(dense.AP50)}, AR {points(dense.AR)}, with up to {dense.cap:,} "
             "detections of a class in an image. COCO's figures below count only 100, which is too few for this data.\n"
         )
-    figures = table(*(HEADERS.get(key, key) for key in scores.metrics), left=0)
+    figures = table(*(key if dense else HEADERS.get(key, key) for key in scores.metrics), left=0)
     figures.collapse_padding = True
     figures.add_row(*map(points, scores.metrics.values()))
     output.print(figures, "")

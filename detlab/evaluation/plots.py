@@ -69,7 +69,7 @@ def plot_samples(
         tiles.append(Tile(image, boxes, labels, [names[label] for label in labels], image_path(index).name))
 
         found = detections.select((detections.images == index) & (detections.scores >= confidence))
-        found = found.select(np.argsort(-found.scores))
+        found = _one_class_a_box(truth, found)
         captions = [f"{names[label]} {score:.2f}" for label, score in zip(found.labels, found.scores, strict=True)]
         title = f"Detections at confidence {confidence:.2f}"
         tiles.append(Tile(image, xywh_to_xyxy(found.boxes) * scale, found.labels, captions, title))
@@ -102,14 +102,20 @@ def _legible_names(truth: GroundTruth) -> list[str]:
     return [legible(name, label) for label, name in enumerate(truth.distinct_names())]
 
 
+def _one_class_a_box(truth: GroundTruth, detections: Detections) -> Detections:
+    """Keep only the best class of each box, as `predict` does. The result is by image, and best first in each."""
+    found = detections.select(best_first(truth, detections, within=detections.images))
+    _, firsts = np.unique(np.column_stack([found.images, found.boxes]), axis=0, return_index=True)
+    return found.select(np.sort(firsts))
+
+
 def confusion_pairs(truth: GroundTruth, detections: Detections) -> tuple[Indices, Indices]:
     """Return the true and the predicted class of each match, miss and false positive. Class C is the background.
 
     As in `predict`, a box has only its best class. Best score first, each takes a free object at IoU 0.5: one of its
     own class if there is any, and else one of another. Crowds, and the detections of their class on them, are left out.
     """
-    found = detections.select(best_first(truth, detections, within=detections.images))
-    found = found.select(np.sort(np.unique(np.column_stack([found.images, found.boxes]), axis=0, return_index=True)[1]))
+    found = _one_class_a_box(truth, detections)
     pairs = find_pairs(found.boxes, found.images, truth.boxes, truth.images, truth.crowd, least_iou=IOU_THRESHOLDS[0])
     differ = found.labels[pairs.detections] != truth.labels[pairs.objects]
     order = stable_order(pairs.turns, pairs.detections, 2 * differ + pairs.crowd)

@@ -109,7 +109,7 @@ def _differences(result: StudyResult, drawing: "Figure") -> None:
             differences.plot(100 * np.array(arm.interval), [row, row], "|-", color=ink, markersize=6)
         differences.text(1.02, row, arm.verdict, transform=differences.get_yaxis_transform(), va="center", color="0.3")
     scores.set_yticks(range(len(result.arms)), [shorten(arm.name) for arm in result.arms])
-    scores.set(ylim=(len(result.arms) - 0.4, -0.6), xlabel="mAP50-95 of each seed, and the mean")
+    scores.set(ylim=(len(result.arms) - 0.4, -0.6), xlabel="mAP50-95, by seed and mean")
     differences.set_xlim(*np.clip(differences.get_xlim(), -100, 100))
 
 
