@@ -1,6 +1,5 @@
 """What each arm costs, and how many steps fit a budget. The arms are timed in turn, with no run beside them."""
 
-import gc
 import tempfile
 import time
 import weakref
@@ -25,9 +24,9 @@ from detlab.evaluation.inference import Network, TorchNetwork
 from detlab.models.summary import summarise
 from detlab.training.memory import explained_out_of_memory
 from detlab.training.plan import Plan
-from detlab.training.schedule import moment_at
+from detlab.training.schedule import ScheduledStep, schedule_at
 from detlab.training.trainer import Trainer
-from detlab.utils.devices import describe, synchronise, upload, working_on
+from detlab.utils.devices import describe, synchronise, working_on
 
 LEAST_STEPS, MOST_STEPS, STEP_SECONDS = 3, 20, 0.3  # steps are timed for this long, within these counts
 ROUNDS = 7  # of latency measurements
@@ -64,35 +63,36 @@ class Costs:
 
 def measure_costs(plans: Mapping[str, Plan], *, int8: bool = False) -> Costs:
     first = next(iter(plans.values()))
-    device, threads = first.device, int(first.settings.threads)
+    device, threads = first.device, first.settings.threads
     began, others_before = time.perf_counter(), _others_seconds()
     with working_on(device, threads), explained_out_of_memory():
         networks = {name: _networks(plan, int8) for name, plan in plans.items()}
         timed = _time_in_turn(plans, networks)
         arms = {name: _cost(plan, timed[name]) for name, plan in plans.items()}
+    torch.cuda.empty_cache()  # for the workers that come next
     busy = max(_others_seconds() - others_before, 0) / (time.perf_counter() - began)
     return Costs(arms, describe(device), threads, busy)
 
 
 def steps_in_budget(plan: Plan) -> int:
-    """How many steps a run of this plan can take in its `time`, with the device to itself."""
+    """Return how many steps a run of this plan can take in its `time`, with the device to itself."""
     shares = np.diff([0, *(phase.until for phase in plan.phases)])
-    with working_on(plan.device, int(plan.settings.threads)), explained_out_of_memory(), _rehearsal(plan) as trainer:
+    with working_on(plan.device, plan.settings.threads), explained_out_of_memory(), _trial_trainer(plan) as trainer:
         step = shares @ [_step_seconds(trainer, phase.size) for phase in plan.phases]
     return max(round(TRAINING_SHARE * seconds(str(plan.settings.time)) / step), 1)
 
 
 def _networks(plan: Plan, int8: bool) -> list[Network]:
-    """Untrained, as the values of the weights do not change the work."""
+    """Return the networks to time. They are untrained, as the values of the weights do not change the work."""
     with tempfile.TemporaryDirectory() as folder:
         exported = onnx_networks(plan.model, plan, Path(folder), calibrated=False) if int8 else ()
     return [TorchNetwork(plan.model, plan.device), *exported]
 
 
 def _time_in_turn(plans: Mapping[str, Plan], networks: Mapping[str, list[Network]]) -> dict[str, list[Latency]]:
-    """Round after round, so that a drift in the machine's speed meets every arm alike."""
+    """Time round after round, so that a drift in the machine's speed meets every arm alike."""
     rounds = [
-        {name: latencies(networks[name], int(plan.settings.imgsz), seconds=0) for name, plan in plans.items()}
+        {name: latencies(networks[name], plan.settings.imgsz, seconds=0) for name, plan in plans.items()}
         for _ in range(ROUNDS)
     ]
     quartiles = {name: np.quantile([each[name] for each in rounds], (0.5, 0.25, 0.75), axis=0) for name in plans}
@@ -100,44 +100,41 @@ def _time_in_turn(plans: Mapping[str, Plan], networks: Mapping[str, list[Network
 
 
 def _cost(plan: Plan, timed: list[Latency]) -> Cost:
-    imgsz = int(plan.settings.imgsz)
-    with _rehearsal(plan) as trainer:
-        state = sum(tensor.nbytes for tensor in trainer.step.state().values())
-        trainer.step(*_inputs(trainer, imgsz))  # cuDNN's trials take memory, but only for the first arm
-        peak = state + peak_bytes(lambda: trainer.step(*_inputs(trainer, imgsz)), plan.device)
-        speed = int(plan.settings.batch) / _step_seconds(trainer, imgsz)
+    imgsz = plan.settings.imgsz
+    with _trial_trainer(plan) as trainer:
+        state = sum(tensor.nbytes for tensor in trainer.step.tensors())
+        graphed, trainer.run_step = trainer.run_step, trainer.step  # a graph's memory is hidden in its own pool
+        _take_step(trainer, imgsz)  # the first one may compile, and time cuDNN's kernels
+        peak = state + peak_bytes(lambda: _take_step(trainer, imgsz), plan.device)
+        trainer.run_step = graphed
+        speed = plan.settings.batch / _step_seconds(trainer, imgsz)
     network = summarise(plan.model, imgsz)
     return Cost(network.parameters, network.gflops, speed, peak, *timed)
 
 
 @contextmanager
-def _rehearsal(plan: Plan) -> Iterator[Trainer]:
-    """A trainer on one batch of images, whose work is thrown away."""
-    splits = {name: spread_sample(split, int(plan.settings.batch)) for name, split in plan.data.splits.items()}
-    settings = plan.settings.model_copy(update={"tensorboard": False})
+def _trial_trainer(plan: Plan) -> Iterator[Trainer]:
+    """Yield a trainer on one batch of images, whose work is thrown away."""
+    splits = {name: spread_sample(split, plan.settings.batch) for name, split in plan.data.splits.items()}
+    # On a CPU, memory is counted by following each operation, which a compiled graph would hide.
+    settings = plan.settings.model_copy(update={"compile": plan.settings.compile and plan.device.type == "cuda"})
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(replace(plan, settings=settings, data=replace(plan.data, splits=splits)), Path(folder), 0)
         with closing(trainer.loader):
             yield trainer
-    if plan.device.type == "cuda":
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
-def _inputs(trainer: Trainer, size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool]:
-    """At a rate of zero, so that the weights, and with them the work, stay as they are."""
-    numbers = moment_at(0.5, 1, trainer.settings, trainer.plan.phases).numbers._replace(rate=0, bias_rate=0)
-    return *trainer.loader.batch(0, size), upload(np.array(numbers, np.float32), trainer.plan.device), True
+def _take_step(trainer: Trainer, size: int) -> None:
+    """Step with a learning rate of zero, so that the weights, and with them the work, stay as they are."""
+    scheduled = schedule_at(0.5, 1, trainer.settings, trainer.plan.phases)
+    trainer.learn(0, ScheduledStep(scheduled.hyperparameters._replace(lr=0, bias_lr=0), size, True, 1))
 
 
 def _step_seconds(trainer: Trainer, size: int) -> float:
-    def step() -> None:
-        trainer.run_step(*_inputs(trainer, size))
-
-    step()
+    _take_step(trainer, size)
     times: list[float] = []
     while len(times) < LEAST_STEPS or (len(times) < MOST_STEPS and sum(times) < STEP_SECONDS):
-        times.append(_timed(step, trainer.plan.device))
+        times.append(_timed(lambda: _take_step(trainer, size), trainer.plan.device))
     return median(times)
 
 
@@ -150,7 +147,7 @@ def _timed(call: Callable[[], object], device: torch.device) -> float:
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """The most that torch holds during the call, beyond what it held before."""
+    """Return the most that torch holds during the call, beyond what it held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -185,6 +182,6 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
 
 
 def _others_seconds() -> float:
-    """The CPU time that all other processes have used."""
+    """Return the CPU time that all other processes have used."""
     machine = psutil.cpu_times()
     return machine.user + machine.system + getattr(machine, "nice", 0) - time.process_time()

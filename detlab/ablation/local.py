@@ -25,7 +25,7 @@ from detlab.utils.console import console, log
 from detlab.utils.devices import cache_budget, choose_device, free_memory
 from detlab.utils.errors import DetlabError, StoppedError
 
-RUNS_ON_A_GPU = 3  # a small model leaves most of a GPU idle
+RUNS_ON_A_GPU = 12  # a small run spends most of its time on the host: starting, capturing and validating
 MOST_JOBS = 1024
 MOST_THREADS = 8  # that speed up one run
 PROCESS_BYTES = 2**30  # what a worker takes before it holds any data
@@ -45,7 +45,7 @@ def places(plans: Sequence[Plan], device: str, jobs: int | None) -> list[str]:
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if jobs is None:
         fitting = min(map(free_memory, devices)) // max(map(_bytes_needed, plans))
-        jobs = min(loky.cpu_count() // int(plans[0].settings.threads), fitting * len(devices))
+        jobs = min(loky.cpu_count() // plans[0].settings.threads, fitting * len(devices))
         if devices[0].type == "cuda":
             jobs = min(jobs, RUNS_ON_A_GPU * len(devices))
         jobs = max(jobs, len(devices))
@@ -161,7 +161,7 @@ def _explained(error: BaseException, run: Run) -> BaseException:
 
 
 def _bytes_needed(plan: Plan) -> int:
-    settings, imgsz = plan.settings, int(plan.settings.imgsz)
+    settings, imgsz = plan.settings, plan.settings.imgsz
     images = pool_bytes(len(plan.data.splits["train"]), imgsz)
-    step = 2 * int(settings.batch) * bytes_per_image(plan.model, imgsz, settings.amp)
+    step = 2 * settings.batch * bytes_per_image(plan.model, imgsz, settings.amp)
     return PROCESS_BYTES + step + min(images, cache_budget(plan.device))

@@ -8,6 +8,7 @@ from typing import Any
 from detlab.cfg.loader import gather_options, load_settings
 from detlab.cfg.settings import Settings
 from detlab.models.plugins import load_plugins
+from detlab.training.distributed import launch
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
 from detlab.training.run_folder import resumed_options
@@ -45,8 +46,6 @@ def train(
 
 
 def _on_several_devices(settings: Settings, out: str | Path | None, resume: bool, started: float) -> TrainResult:
-    from detlab.training.launch import launch
-
     devices = [choose_device(name) for name in settings.device.split(",")]
     gpus = {device for device in devices if device.type == "cuda"}
     if gpus and len(gpus) < len(devices):

@@ -62,7 +62,7 @@ class Augment(Schema):
     """Transforms for each source image, as in `[{Blur: {p: 0.1}}]`."""
 
     def at_strength(self, strength: float = 1) -> Self:
-        """With each `auto` replaced by this share of its full amount."""
+        """Replace each `auto` by this share of its full amount."""
         full = {"scale": 0.5, "saturation": 0.7, "value": 0.4}
         chosen = {name: round(amount * strength, 3) for name, amount in full.items() if getattr(self, name) == "auto"}
         return self.model_copy(update=chosen)
@@ -106,7 +106,7 @@ class Settings(Schema):
     lr: PositiveFloat | Auto = "auto"
     """The peak learning rate. `auto` depends on the optimiser and the length of the run."""
     adamw_ratio: PositiveFloat = 0.2
-    """`muon` trains what is not a hidden weight with AdamW, at this share of the rate."""
+    """`muon` trains what is not a hidden weight with AdamW, at this share of the learning rate."""
     momentum: BelowOne | Auto = "auto"
     """Nesterov momentum, and AdamW's first beta. `auto` is 0.9, and down to 0.8 in a short run."""
     weight_decay: NonNegativeFloat | Auto = "auto"
@@ -116,19 +116,19 @@ class Settings(Schema):
     nominal_batch: BatchSize | None = None
     """Add up gradients until an update has about this many images."""
     warmup: Span = "5%"
-    """The start of the run, over which the rate rises from zero."""
+    """The start of the run, over which the learning rate rises from zero."""
     warmup_momentum: BelowOne | None = None
     """Where the momentum starts."""
     warmup_bias_lr: NonNegativeFloat = 0.0
-    """Where the rate of biases starts."""
+    """Where the learning rate of biases starts."""
     hold: Span = "30%"
-    """The start of the run, before the rate begins to fall."""
+    """The start of the run, before the learning rate begins to fall."""
     decay: Literal["linear", "cosine"] = "linear"
-    """How the rate falls."""
+    """How the learning rate falls."""
     final_lr: Fraction = 0.0
-    """Where it ends, as a share of `lr`."""
+    """Where the learning rate ends, as a share of `lr`."""
     ema: BelowOne = 0.0
-    """The decay of the moving average of the weights. With 0 there is none."""
+    """The decay of the exponential moving average (EMA) of the weights. With 0 there is none."""
     bn_momentum: float = Field(default=0.1, gt=0, le=1)
     """The share of each batch in BatchNorm's running statistics."""
     sync_bn: bool = False
@@ -146,10 +146,12 @@ class Settings(Schema):
     """`bf16`, `fp16` or `off`. `auto` is bf16 where the hardware has it, else fp16 on a GPU and off on a CPU."""
     capture: bool = True
     """Run the step as a CUDA graph on a GPU."""
-    compile: bool = False
-    """Compile the network, which takes minutes for each image size. `swap` does not compile."""
+    compile: bool | Auto = "auto"
+    """Compile the augmentation, the model and the loss. `auto` does so on a GPU, in a run long enough to repay it."""
+    decoder: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where JPEG files are decoded. `auto` takes the GPU if the data does not fit there and the cores are too few."""
     threads: PositiveInt | Auto = "auto"
-    """CPU threads for tensor operations. It changes rounding, so it is recorded."""
+    """CPU threads for tensor operations. `auto` counts the free cores. It changes rounding, so it is recorded."""
     workers: NonNegativeInt | Auto = "auto"
     """Threads that decode images. It never changes a result."""
     val_every: PositiveInt | Auto = "auto"
@@ -167,5 +169,25 @@ class Settings(Schema):
         return self
 
 
+class ResolvedSettings(Settings):
+    """The settings of a planned run: no `auto` is left, and its length is known."""
+
+    imgsz: int
+    batch: int
+    lr: float
+    momentum: float
+    weight_decay: float
+    amp: Literal["bf16", "fp16", "off"]
+    compile: bool
+    decoder: Literal["cpu", "gpu"]
+    threads: int
+    workers: int
+    val_every: int
+    batches_per_epoch: int = Field(exclude=True)
+    total_steps: int = Field(exclude=True)
+    """Under a time budget, this is only a rough guess."""
+
+
 LENGTHS = ("epochs", "steps", "time")
-INCIDENTAL = ("device", "capture", "compile", "threads", "workers", "plots", "tensorboard")  # may change on resuming
+# These may change on resuming.
+INCIDENTAL = ("device", "capture", "compile", "decoder", "threads", "workers", "plots", "tensorboard")

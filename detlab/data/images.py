@@ -103,6 +103,13 @@ def orientation(image: Image.Image) -> int:
     return 1
 
 
+def is_upright_jpeg(file: BinaryIO) -> bool:
+    """Tell whether any JPEG decoder gives this file's pixels as `read_image` does, with no turn or conversion."""
+    with suppress(BadImageError), open_image(file) as image:
+        return image.format == "JPEG" and image.mode != "CMYK" and orientation(image) == 1
+    return False
+
+
 def _decode_jpeg(content: bytes, stored: tuple[int, int], target: tuple[int, int]) -> NDArray[np.uint8]:
     """At a half, a quarter or an eighth where that still covers `target`. OpenCV frees the GIL throughout."""
     # The decoder rounds a reduced side up, which moves its far edge. That must stay under half a pixel of the result.

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +15,16 @@ from torch import Tensor
 from detlab.cfg.settings import Augment
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
-from detlab.data.pool import Pool, Sample, pool_bytes, read_sample
-from detlab.data.render import draw_colours, recolour, render
-from detlab.data.scenes import draw_scenes, scene_targets
-from detlab.utils.devices import cache_budget, upload
+from detlab.data.pool import NO_IMAGE, Pool, Sample, pool_bytes, read_sample
+from detlab.data.render import FUSE_ALL, MixUp, Sampling, colour_table, draw_colours, render
+from detlab.data.scenes import SceneDraws, draw_scenes, scene_targets
+from detlab.utils.compiling import Compiled
+from detlab.utils.devices import cache_budget, on_copy_stream, upload
 from detlab.utils.errors import DetlabError
 from detlab.utils.seeding import derive_seed, generator
 
 BLOCK_IMAGES = 1024  # at up to 640 pixels; blocks of larger images take the same memory
+ALL_ROWS = slice(None)
 
 
 class Batch(NamedTuple):
@@ -30,11 +32,32 @@ class Batch(NamedTuple):
     targets: Tensor  # [T, 6] image, label and xyxy box. A row of zeros is padding, and T is at least 1.
 
 
+class _BatchDraws(NamedTuple):
+    scenes: SceneDraws
+    colours: NDArray[np.float32]
+    mixup: tuple[SceneDraws, NDArray[np.float64]] | None  # the second scenes, and their shares
+
+
+class _PoolKey(NamedTuple):
+    size: int
+    block: int = 0  # counted from the start of the run
+    mosaic: bool = True
+
+
+def fits_device(images: int, imgsz: int, device: torch.device) -> bool:
+    """Tell whether so many decoded images can stay on the device. They pass through the host's memory."""
+    return pool_bytes(images, imgsz) <= min(cache_budget(torch.device("cpu")), cache_budget(device))
+
+
 class Loader:
     """Cuts each epoch's order into blocks of about a thousand images, within which mosaics find their partners.
 
     A dataset that fits stays on the device. A larger one is decoded a block ahead. The batches are the same.
-    With `short_waits`, no more than a block is ever decoded at once.
+
+    Args:
+        rows: This rank's rows of each batch. Of a block, only the images that they show are decoded.
+        short_waits: Never decode more than a block at once.
+        decode_on_device: Decode JPEG files there, and not on the host's `workers` threads.
     """
 
     def __init__(
@@ -47,47 +70,46 @@ class Loader:
         seed: int,
         device: torch.device,
         workers: int,
+        rows: slice = ALL_ROWS,
+        dtype: torch.dtype = torch.float32,
+        compiled: bool = False,
         short_waits: bool = False,
+        decode_on_device: bool = False,
     ) -> None:
         self.dataset, self.augment, self.batch_size, self.seed = dataset, augment.at_strength(), batch, seed
-        self.device, self.workers = device, workers
+        self.device, self.workers, self.rows, self.dtype = device, workers, rows, dtype
         self.batches = math.ceil(len(dataset) / batch)  # in an epoch; the last is filled up from the first
-        self.waited = 0.0  # seconds spent waiting for images to be decoded
+        self.waited = 0.0  # seconds that the device stood idle while images were decoded
 
         block_batches = max(BLOCK_IMAGES * min(640 / imgsz, 1) ** 2 / batch, 1)
-        blocks = max(round(self.batches / block_batches), 1)
-        self._block_starts = np.arange(blocks + 1) * self.batches // blocks
+        self._blocks = max(round(self.batches / block_batches), 1)  # in an epoch
+        self._block_starts = np.arange(self._blocks + 1) * self.batches // self._blocks
         self._extra = ExtraTransforms(augment.albumentations) if augment.albumentations else None
-        fits_host, fits_device = (
-            pool_bytes(len(dataset), imgsz) <= cache_budget(place) for place in (torch.device("cpu"), device)
-        )
-        self._resident = fits_host and fits_device and not self._extra and not (short_waits and blocks > 1)
-        self._host_keeps = fits_host and not self._resident
-        self._pools: dict[tuple[int, int], Future[Pool]] = {}  # by size, and by block counted from the run's start
+        self._decode_on_device = decode_on_device and not self._extra
+        self._resident = fits_device(len(dataset), imgsz, device) and not self._extra
+        self._resident &= not (short_waits and self._blocks > 1)
+        self._host_keeps = fits_device(len(dataset), imgsz, torch.device("cpu")) and not self._resident
+        self._render = Compiled(render, "Augmentation", FUSE_ALL) if compiled else render
+        self._pools: dict[_PoolKey, Future[Pool]] = {}
         self._ahead = ThreadPoolExecutor(1)
         self._order = functools.lru_cache(2)(self._order_of)
         self._reader = functools.lru_cache(1)(self._reader_at)
 
-    def batch(self, step: int, size: int, *, mosaic: bool = True, rows: slice = slice(None)) -> Batch:
-        """The batch of a step at `size` pixels, or some of its `rows`. Without `mosaic` there is no MixUp either."""
-        epoch, index = divmod(step, self.batches)
-        block = epoch * (len(self._block_starts) - 1) + int(np.searchsorted(self._block_starts, index, "right")) - 1
-        pool, partners = self._pool(block, size), self._block_images(block)
-        chosen = self._order(epoch)[index * self.batch_size :][: self.batch_size]
-        augment = self.augment if mosaic else self.augment.model_copy(update={"mosaic": 0, "mixup": 0})
-        random = generator(self.seed, "batch", epoch, index)
-
-        scenes = draw_scenes(random, pool, chosen, partners, size, augment)[rows]
-        colours = draw_colours(random, len(chosen), augment)[rows]
-        images, targets = render(scenes, pool, size), scene_targets(scenes, pool, size)
-        if augment.mixup:
-            others = draw_scenes(random, pool, random.choice(partners, len(chosen)), partners, size, augment)[rows]
-            shares = (random.beta(32, 32, len(chosen)) * (random.random(len(chosen)) < augment.mixup))[rows]
-            images.lerp_(render(others, pool, size), upload(shares.astype(np.float32), self.device).view(-1, 1, 1, 1))
+    def batch(self, step: int, size: int, *, mosaic: bool = True) -> Batch:
+        """Return the batch of a step at `size` pixels. Without `mosaic` there is no MixUp either."""
+        pool, draws = self._pool(_PoolKey(size, self._block_of(step), mosaic)), self._draw(step, size, mosaic)
+        scenes, mixup = draws.scenes.lay_out(pool), None
+        targets = scene_targets(scenes, pool, size)
+        if draws.mixup:
+            others, shares = draws.mixup[0].lay_out(pool), draws.mixup[1]
+            mixup = MixUp(Sampling.of(others, pool), upload(shares.astype(np.float32), self.device))
             added = scene_targets(others, pool, size)
             targets = np.vstack([targets, added[shares[added[:, 0].astype(int)] > 0]])
 
-        images = recolour(images, colours).contiguous(memory_format=torch.channels_last)
+        if isinstance(self._render, Compiled):
+            torch._dynamo.maybe_mark_dynamic(pool.pixels, 0)  # blocks differ in their number of images
+        colours = colour_table(draws.colours, self.device)
+        images = self._render(pool.pixels, Sampling.of(scenes, pool), mixup, colours, size, self.dtype)
         return Batch(images, upload((targets if len(targets) else np.zeros((1, 6))).astype(np.float32), self.device))
 
     def close(self) -> None:
@@ -95,34 +117,70 @@ class Loader:
         self._pools.clear()
         self._reader.cache_clear()
 
+    def _draw(self, step: int, size: int, mosaic: bool) -> _BatchDraws:
+        """Draw for the whole batch, so that the number of ranks changes nothing, and keep `rows`."""
+        epoch, index = divmod(step, self.batches)
+        order, steps = self._order(epoch), self._steps_of(self._block_of(step))
+        chosen = order[index * self.batch_size :][: self.batch_size]
+        partners = order[steps.start % self.batches * self.batch_size :][: len(steps) * self.batch_size]
+        augment = self.augment if mosaic else self.augment.model_copy(update={"mosaic": 0, "mixup": 0})
+        random, count, rows = generator(self.seed, "batch", epoch, index), len(chosen), self.rows
+
+        scenes, colours = draw_scenes(random, chosen, partners, size, augment), draw_colours(random, count, augment)
+        if not augment.mixup:
+            return _BatchDraws(scenes[rows], colours[rows], None)
+        others = draw_scenes(random, random.choice(partners, count), partners, size, augment)
+        shares = random.beta(32, 32, count) * (random.random(count) < augment.mixup)
+        return _BatchDraws(scenes[rows], colours[rows], (others[rows], shares[rows]))
+
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
         order = generator(self.seed, "order", epoch).permutation(len(self.dataset))
         return np.resize(order, self.batches * self.batch_size)
 
-    def _block_images(self, block: int) -> NDArray[np.int64]:
-        epoch, block = divmod(block, len(self._block_starts) - 1)
-        start, stop = self._block_starts[block : block + 2] * self.batch_size
-        return self._order(epoch)[start:stop]
+    def _block_of(self, step: int) -> int:
+        epoch, index = divmod(step, self.batches)
+        return epoch * self._blocks + int(np.searchsorted(self._block_starts, index, "right")) - 1
 
-    def _pool(self, block: int, size: int) -> Pool:
-        keys = [(size, 0)] if self._resident else [(size, block), (size, block + 1)]
-        self._pools = {key: self._pools.get(key) or self._ahead.submit(self._fill, *key) for key in keys}
+    def _steps_of(self, block: int) -> range:
+        epoch, block = divmod(block, self._blocks)
+        return range(*(epoch * self.batches + self._block_starts[block : block + 2]))
+
+    def _pool(self, key: _PoolKey) -> Pool:
+        keys = [_PoolKey(key.size)] if self._resident else [key, key._replace(block=key.block + 1)]
+        current = self._pools.get(keys[0]) or self._start_filling(keys[0])
+        while self.device.type == "cuda" and not current.done() and not torch.cuda.current_stream().query():
+            wait([current], timeout=0.001)  # while the GPU has queued work, no time is lost
         start = time.perf_counter()
-        error = self._pools[keys[0]].exception()
+        error = current.exception()
         self.waited += time.perf_counter() - start
         if error and not isinstance(error, DetlabError | MemoryError | torch.OutOfMemoryError):
             raise DetlabError(f"A thread that loads images failed: {error!r}. --resume continues the run.") from error
-        return self._pools[keys[0]].result()
 
-    def _fill(self, size: int, block: int) -> Pool:
-        images = np.arange(len(self.dataset)) if self._resident else np.unique(self._block_images(block))
-        epoch, read = block // (len(self._block_starts) - 1), self._reader(size)
+        # Older pools are let go only now: a fill must not get memory that steps queued after its start still read.
+        self._pools = {key: self._pools[key] for key in keys if key in self._pools} | {keys[0]: current}
+        if keys[-1] not in self._pools:
+            self._pools[keys[-1]] = self._start_filling(keys[-1])
+        return current.result()
+
+    def _start_filling(self, key: _PoolKey) -> Future[Pool]:
+        return self._ahead.submit(on_copy_stream(functools.partial(self._fill, key), self.device))
+
+    def _fill(self, key: _PoolKey) -> Pool:
+        images = np.arange(len(self.dataset)) if self._resident else self._images_shown(key)
+        if self._decode_on_device:
+            return Pool.from_jpegs(images, self.dataset, key.size, self.device)
+        epoch, read = key.block // self._blocks, self._reader(key.size)
 
         def transformed(image: int) -> Sample:
-            sample = read(image)
-            return self._extra(sample, size, derive_seed(self.seed, "extra", epoch, image)) if self._extra else sample
+            seed = derive_seed(self.seed, "extra", epoch, image)
+            return self._extra(read(image), key.size, seed) if self._extra else read(image)
 
-        return Pool.fill(images, transformed, size, self.device, self.workers)
+        return Pool.from_host(images, transformed, key.size, self.device, self.workers)
+
+    def _images_shown(self, key: _PoolKey) -> NDArray[np.int64]:
+        batches = [self._draw(step, key.size, key.mosaic) for step in self._steps_of(key.block)]
+        scenes = [draws.scenes for draws in batches] + [draws.mixup[0] for draws in batches if draws.mixup]
+        return np.setdiff1d(np.concatenate([each.images for each in scenes]), [NO_IMAGE])
 
     def _reader_at(self, size: int) -> Callable[[int], Sample]:
         read = functools.partial(read_sample, self.dataset, size=size)

@@ -1,23 +1,28 @@
 """Decoded training images, side by side in one uint8 tensor on the device."""
 
-import functools
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from detlab.data.dataset import Dataset
-from detlab.data.images import read_image
+from detlab.data.images import MAX_BYTES, fitted_size, is_upright_jpeg, read_image
+from detlab.utils.files import read_bytes
 
 GREY = 114
-BLANK = 0  # the slot that holds no image
+BLANK, NO_IMAGE = 0, -1  # the slot that holds no image, and the index in a dataset that stands for it
 MARGIN = 2  # of grey, so that a window on an image can have a grey border on every side
 MOST_PINNED_BYTES = 2**31  # a block's worth. Torch rounds pinned memory up to a power of two, and keeps it.
+PIXELS_AT_ONCE = 2**26  # in a call of the GPU's JPEG decoder
 
 
 class Sample(NamedTuple):
@@ -27,12 +32,9 @@ class Sample(NamedTuple):
 
 
 def read_sample(dataset: Dataset, image: int, size: int) -> Sample:
-    """An image with its long side at `size`, and the boxes to train on."""
+    """Read an image with its long side at `size`, and the boxes to train on."""
     pixels = read_image(dataset.path(image), size)
-    rows = np.arange(dataset.offsets[image], dataset.offsets[image + 1])
-    rows = rows[~dataset.crowd[rows]]
-    scale = np.array(pixels.shape[1::-1]) / dataset.sizes[image]
-    return Sample(pixels, dataset.boxes[rows] * np.tile(scale, 2), dataset.labels[rows])
+    return Sample(pixels, *_boxes_at(dataset, image, pixels.shape[1::-1]))
 
 
 def pool_bytes(images: int, size: int) -> int:
@@ -51,11 +53,10 @@ class Pool:
     labels: NDArray[np.int64]  # [M]
 
     @classmethod
-    def fill(
+    def from_host(
         cls, images: NDArray[np.int64], read: Callable[[int], Sample], size: int, device: torch.device, workers: int
     ) -> Self:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)  # a new thread starts on GPU 0, and would take memory there
+        """Decode on the host's threads, and start one copy to the device on the current stream."""
         side, pinned = size + MARGIN, device.type == "cuda" and pool_bytes(len(images), size) <= MOST_PINNED_BYTES
         pixels = torch.empty((len(images) + 1, side, side, 3), dtype=torch.uint8, pin_memory=pinned)
         squares, sizes = pixels.numpy(), np.zeros((len(images) + 1, 2), np.int64)
@@ -69,30 +70,70 @@ class Pool:
             return boxes, labels
 
         with ThreadPoolExecutor(max(workers, 1)) as threads:
-            boxes, labels = zip(*threads.map(place, range(1, len(images) + 1)), strict=True)
+            annotations = list(threads.map(place, range(1, len(images) + 1)))
+        return cls._of(images, pixels.to(device, non_blocking=True), sizes, annotations)
+
+    @classmethod
+    def from_jpegs(cls, images: NDArray[np.int64], dataset: Dataset, size: int, device: torch.device) -> Self:
+        """Decode and resize on the device, on the current stream. Pixels differ from the host's by a few levels."""
+        side = size + MARGIN
+        pixels = torch.full((len(images) + 1, side, side, 3), GREY, dtype=torch.uint8, device=device)
+        sizes = [fitted_size(width, height, size) for width, height in dataset.sizes[images].tolist()]
+        at_once = max(PIXELS_AT_ONCE // int(dataset.sizes[images].prod(axis=1).max()), 1)
+        decoded = _decode(map(dataset.path, images), at_once, size, device)
+        for square, image, (width, height) in zip(pixels[1:].permute(0, 3, 1, 2), decoded, sizes, strict=True):
+            if image.shape[1:] != (height, width):
+                skips_pixels = max(image.shape[1:]) > 2 * size
+                image = F.interpolate(image[None].float(), (height, width), mode="bilinear", antialias=skips_pixels)
+                image = image[0].round_()
+            square[:, :height, :width] = image
+        annotations = [_boxes_at(dataset, image, fitted) for image, fitted in zip(images, sizes, strict=True)]
+        return cls._of(images, pixels, np.array([(0, 0), *sizes]), annotations)
+
+    @classmethod
+    def _of(
+        cls,
+        images: NDArray[np.int64],
+        pixels: Tensor,
+        sizes: NDArray[np.int64],
+        annotations: list[tuple[NDArray[np.float64], NDArray[np.int64]]],
+    ) -> Self:
+        boxes, labels = zip(*annotations, strict=True)
         offsets = np.cumsum([0, 0, *map(len, labels)])
-        return cls(images, _send(pixels, device), sizes, offsets, np.concatenate(boxes), np.concatenate(labels))
+        return cls(images, pixels, sizes, offsets, np.concatenate(boxes), np.concatenate(labels))
 
     @property
     def side(self) -> int:
         return self.pixels.shape[1]
 
     def slots(self, images: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.images, images) + 1
+        return np.searchsorted(self.images, images, side="right")
 
 
-def _send(pixels: Tensor, device: torch.device) -> Tensor:
-    """Copy to a GPU on a stream of its own, so that training goes on meanwhile."""
-    if device.type != "cuda":
-        return pixels.to(device)
-    with torch.cuda.stream(_copying_stream(device)):
-        pixels = pixels.to(device)
-    pixels.record_stream(torch.cuda.default_stream(device))
-    return pixels
+def _boxes_at(dataset: Dataset, image: int, size: tuple[int, ...]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Return the boxes and labels to train on, for the image resized to this width and height."""
+    rows = np.arange(dataset.offsets[image], dataset.offsets[image + 1])
+    rows = rows[~dataset.crowd[rows]]
+    return dataset.boxes[rows] * np.tile(size / dataset.sizes[image], 2), dataset.labels[rows]
 
 
-@functools.cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """Only one, as memory freed on a stream serves no other. Torch hands out the same 32 streams of each priority
-    in turn, so a priority of its own keeps it from being the stream that a graph is captured on."""
-    return torch.cuda.Stream(device, priority=-1)
+def _decode(paths: Iterable[Path], at_once: int, size: int, device: torch.device) -> Iterator[Tensor]:
+    """Yield each image as [3, H, W] on the device. The host takes other formats, and names a damaged file."""
+    from torchvision.io import ImageReadMode, decode_jpeg
+
+    remaining = iter(paths)
+    while batch := list(islice(remaining, at_once)):
+        contents = {path: read_bytes(path, limit=MAX_BYTES) for path in batch}
+        jpegs = {path: bytearray(content) for path, content in contents.items() if is_upright_jpeg(io.BytesIO(content))}
+        encoded = [torch.frombuffer(content, dtype=torch.uint8) for content in jpegs.values()]
+        if device.type == "cuda":  # the decoder has its own stream, and may get memory that this one is still reading
+            torch.cuda.current_stream().record_event().synchronize()
+        try:
+            decoded = dict(zip(jpegs, decode_jpeg(encoded, ImageReadMode.RGB, device), strict=True)) if jpegs else {}
+        except RuntimeError:
+            decoded = {}
+        for path in batch:
+            if path in decoded:
+                yield decoded[path]
+            else:
+                yield torch.from_numpy(read_image(path, size)).to(device, non_blocking=True).permute(2, 0, 1)

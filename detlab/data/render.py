@@ -1,4 +1,9 @@
-"""The pixels of a batch of scenes, made on the device: mosaic, affine map and flips in one resampling, then colour."""
+"""The pixels of a batch of scenes, made on the device: mosaic, affine map and flips in one resampling, then colour.
+
+Compiled, `render` is one gather from the pool of uint8 images: neither the canvases nor the grid are ever stored.
+"""
+
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,46 +16,81 @@ from detlab.data.pool import Pool
 from detlab.data.scenes import Scenes
 from detlab.utils.devices import upload
 
+# Inductor's options, so that it recomputes every intermediate value where it would store a costly one.
+FUSE_ALL = dict.fromkeys(
+    ("realize_reads_threshold", "realize_acc_reads_threshold", "realize_opcount_threshold"), 10_000
+)
 
-def render(scenes: Scenes, pool: Pool, size: int) -> Tensor:
-    """[B, 3, S, S] in 0..255."""
-    canvases = _paste(scenes, pool).permute(0, 3, 1, 2).float()
-    to_canvas = np.linalg.inv(scenes.maps)[:, :2] * (2 / canvases.shape[-1]) - (0, 0, 1)  # its sides are −1 and 1
-    across, down, origin = upload(to_canvas.astype(np.float32), canvases.device)[:, None, None].unbind(-1)
-    centres = torch.arange(size, device=canvases.device) + 0.5
+
+class Sampling(NamedTuple):
+    """Where in the pool the pixels of B scenes come from. Each canvas is n × n tiles of side P."""
+
+    row_starts: Tensor  # [B, n·P, n] the pool's pixel at which each row of each tile starts
+    to_canvas: Tensor  # [B, 2, 3] from output pixels to the canvas, whose sides are −1 and 1
+
+    @classmethod
+    def of(cls, scenes: Scenes, pool: Pool) -> Self:
+        """A row that starts left of its image begins in the grey end of the row above. One above its image is blank."""
+        side, device = pool.side, pool.pixels.device
+        table = np.concatenate([scenes.slots[..., None], scenes.windows], axis=-1)
+        slots, left, top = upload(table, device)[:, :, None].unbind(-1)  # each [B, n, 1, n]
+        y = top + torch.arange(side, device=device)[:, None]
+        starts = torch.where((y >= 0) & (slots > 0), (slots * side + y) * side + left, 0).flatten(1, 2)
+        to_canvas = np.linalg.inv(scenes.maps)[:, :2] * (2 / starts.shape[1]) - (0, 0, 1)
+        return cls(starts, upload(to_canvas.astype(np.float32), device))
+
+
+class MixUp(NamedTuple):
+    """A second scene for each image (Zhang et al., arXiv 1710.09412)."""
+
+    sampling: Sampling
+    shares: Tensor  # [B] of the second scene
+
+
+def render(
+    pixels: Tensor, sampling: Sampling, mixup: MixUp | None, colours: Tensor, size: int, dtype: torch.dtype
+) -> Tensor:
+    """Return images [B, 3, S, S] in 0..1, channels last, from a pool's `pixels` and the `colour_table` of the batch."""
+    images = _resample(pixels, sampling, size)
+    if mixup:
+        images = images.lerp(_resample(pixels, mixup.sampling, size), mixup.shares.view(-1, 1, 1, 1))
+    return torch.stack([plane.to(dtype) for plane in recolour(images, colours)], dim=-1).permute(0, 3, 1, 2)
+
+
+def _resample(pixels: Tensor, sampling: Sampling, size: int) -> Tensor:
+    """Return images [B, 3, S, S] in 0..255."""
+    count, canvas_side, _ = sampling.row_starts.shape
+    rows = pixels.flatten().unfold(0, 3 * pixels.shape[1], 3)
+    canvases = rows[sampling.row_starts.flatten()].view(count, canvas_side, canvas_side, 3)
+    across, down, origin = sampling.to_canvas[:, None, None].unbind(-1)
+    centres = torch.arange(size, device=pixels.device) + 0.5
     grid = (across * centres[:, None] + origin) + down * centres[:, None, None]
-    return F.grid_sample(canvases, grid, padding_mode="border", align_corners=False)
-
-
-def _paste(scenes: Scenes, pool: Pool) -> Tensor:
-    """The canvases [B, n·P, n·P, 3], as one gather of pixel rows.
-
-    A row that starts left of its image begins in the grey end of the row above. One above its image is blank.
-    """
-    side, (count, tiles, _) = pool.side, scenes.slots.shape
-    tile_table = np.concatenate([scenes.slots[..., None], scenes.windows], axis=-1)
-    slots, left, top = upload(tile_table, pool.pixels.device)[:, :, None].unbind(-1)  # each [B, n, 1, n]
-    y = top + torch.arange(side, device=top.device)[:, None]
-    starts = torch.where((y >= 0) & (slots > 0), (slots * side + y) * side + left, 0)
-    rows = pool.pixels.flatten().unfold(0, 3 * side, 3)
-    return rows[starts.flatten()].view(count, tiles * side, tiles * side, 3)
+    return F.grid_sample(canvases.permute(0, 3, 1, 2).float(), grid, padding_mode="border", align_corners=False)
 
 
 def draw_colours(random: np.random.Generator, count: int, augment: Augment) -> NDArray[np.float32]:
-    """[B, 3] a turn of the hue in radians, and gains of the saturation and the value."""
+    """Return [B, 3]: a turn of the hue in radians, and gains of the saturation and the value."""
     reach = (2 * np.pi * augment.hue, float(augment.saturation), float(augment.value))
     return (random.uniform(-1, 1, (count, 3)) * reach + (0, 1, 1)).astype(np.float32)
 
 
-def recolour(images: Tensor, colours: NDArray[np.float32]) -> Tensor:
-    """Images [B, 3, H, W] from 0..255 to 0..1, changed in HSV terms. The hue turns about the grey axis."""
+def colour_table(colours: NDArray[np.float32], device: torch.device) -> Tensor:
+    """Return [11, B, 1, 1]: a matrix that turns the hue about the grey axis and scales to 0..1, and the gains."""
     angle = colours[:, 0, None, None]
     cross = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
     turn = np.cos(angle) * np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) / 3
-    images = (upload((turn / 255).astype(np.float32), images.device) @ images.flatten(2)).view_as(images).clamp_(0, 1)
+    table = np.hstack([turn.reshape(-1, 9) / 255, colours[:, 1:]])
+    return upload(np.ascontiguousarray(table.T, np.float32), device)[..., None, None]
 
-    saturation_gain, value_gain = upload(colours[:, 1:].copy(), images.device).T[..., None, None, None]
-    value, least = images.amax(dim=1, keepdim=True), images.amin(dim=1, keepdim=True)
+
+def recolour(images: Tensor, table: Tensor) -> list[Tensor]:
+    """Return the three planes [B, H, W] in 0..1 of `images` [B, 3, H, W] in 0..255, changed in HSV terms."""
+    red, green, blue = images.unbind(1)
+    turn, saturation_gain, value_gain = table[:9].unflatten(0, (3, 3)), table[9], table[10]
+    planes = [(red * r).add_(green * g).add_(blue * b).clamp_(0, 1) for r, g, b in turn]
+
+    value, least = planes[0].maximum(planes[1]).maximum(planes[2]), planes[0].minimum(planes[1]).minimum(planes[2])
     stretch = torch.minimum(saturation_gain / value.clamp(min=1e-6), (value - least).clamp_(min=1e-6).reciprocal_())
     new_value = (value * value_gain).clamp_(max=1)
-    return torch.addcmul(new_value, images.sub_(value), stretch.mul_(new_value))
+    stretch.mul_(new_value)
+    return [torch.addcmul(new_value, plane.sub_(value), stretch) for plane in planes]

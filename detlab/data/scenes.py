@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.cfg.settings import Augment
-from detlab.data.pool import BLANK, Pool
+from detlab.data.pool import NO_IMAGE, Pool
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -22,36 +22,63 @@ MOST_ASPECT = 100  # and is not a sliver
 
 @dataclass(frozen=True, eq=False)
 class Scenes:
-    """B scenes of n × n tiles."""
+    """B scenes of n × n tiles, laid out on a pool's images."""
 
     slots: Integers  # [B, n, n] the pool's slot in each tile
     windows: Integers  # [B, n, n, 2] the image's x and y at the tile's top left corner
     maps: Floats  # [B, 3, 3] from the canvas to the output, in pixels
 
+
+@dataclass(frozen=True, eq=False)
+class SceneDraws:
+    """The random choices behind B scenes. They need no pixels, so they tell which images to decode."""
+
+    images: Integers  # [B, n, n] the dataset's index of the image in each tile, or NO_IMAGE
+    mosaic: NDArray[np.bool_]  # [B] without it, the last tile holds the only image
+    shifts: Floats  # [B, 2] of a mosaic's focus from the canvas's centre
+    linear: Floats  # [B, 2, 2] the zoom, turn, shear and flips about the focus
+    centres: Floats  # [B, 2] where the focus lands in the output
+
     def __getitem__(self, rows: slice) -> Self:
-        return type(self)(self.slots[rows], self.windows[rows], self.maps[rows])
+        return type(self)(*(column[rows] for column in vars(self).values()))
+
+    def lay_out(self, pool: Pool) -> Scenes:
+        slots = pool.slots(self.images)
+        if slots.shape[1] == 1:
+            windows, origin = np.full((*slots.shape, 2), -1), 1
+        else:  # each image touches the canvas's centre
+            windows, origin = (pool.sizes[slots] - pool.side) * (1 - _tile_places(2)), pool.side
+        focus = origin + np.where(self.mosaic[:, None], self.shifts, pool.sizes[slots[:, -1, -1]] / 2)
+        maps = np.tile(np.eye(3), (len(slots), 1, 1))
+        maps[:, :2, :2] = self.linear
+        maps[:, :2, 2] = self.centres - (self.linear @ focus[..., None])[..., 0]
+        return Scenes(slots, windows, maps)
 
 
 def draw_scenes(
-    random: np.random.Generator, pool: Pool, images: Integers, partners: Integers, size: int, augment: Augment
-) -> Scenes:
-    """A scene for each of `images`. A mosaic adds three of `partners`."""
-    count, side, slots = len(images), pool.side, pool.slots(images)
-    if not augment.mosaic:
-        maps = _draw_maps(random, 1 + pool.sizes[slots] / 2, size, augment)
-        return Scenes(slots.reshape(count, 1, 1), np.full((count, 1, 1, 2), -1), maps)
+    random: np.random.Generator, images: Integers, partners: Integers, size: int, augment: Augment
+) -> SceneDraws:
+    """Draw a scene for each of `images`. A mosaic (YOLOv4, arXiv 2004.10934) adds three of `partners`."""
+    count = len(images)
+    if augment.mosaic:
+        mosaic = random.random(count) < augment.mosaic
+        tiles = np.where(mosaic[:, None], random.choice(partners, (count, 4)), NO_IMAGE)
+        tiles[np.arange(count), np.where(mosaic, random.integers(4, size=count), 3)] = images
+        tiles, shifts = tiles.reshape(count, 2, 2), random.uniform(-0.5, 0.5, (count, 2)) * size
+    else:
+        mosaic, tiles, shifts = np.zeros(count, bool), images.reshape(count, 1, 1), np.zeros((count, 2))
 
-    mosaic = random.random(count) < augment.mosaic
-    tiles = np.where(mosaic[:, None], pool.slots(random.choice(partners, (count, 4))), BLANK)
-    tiles[np.arange(count), np.where(mosaic, random.integers(4, size=count), 3)] = slots
-    tiles = tiles.reshape(count, 2, 2)
-    windows = (pool.sizes[tiles] - side) * (1 - _tile_places(2))  # each image touches the canvas's centre
-    focus = side + np.where(mosaic[:, None], random.uniform(-0.5, 0.5, (count, 2)) * size, pool.sizes[slots] / 2)
-    return Scenes(tiles, windows, _draw_maps(random, focus, size, augment))
+    zoom = 1 + float(augment.scale) * random.uniform(-1, 1, (count, 1, 1))
+    angle = np.radians(augment.degrees) * random.uniform(-1, 1, (count, 1, 1))
+    turn = np.cos(angle) * np.eye(2) + np.sin(angle) * np.array([[0, -1], [1, 0]])
+    shear = np.eye(2) + np.tan(np.radians(augment.shear) * random.uniform(-1, 1, (count, 2, 2))) * (1 - np.eye(2))
+    flip = np.where(random.random((count, 2)) < (augment.flip_horizontal, augment.flip_vertical), -1, 1)
+    centres = size * (0.5 + augment.translate * random.uniform(-1, 1, (count, 2)))
+    return SceneDraws(tiles, mosaic, shifts, flip[..., None] * (shear @ turn) * zoom, centres)
 
 
 def scene_targets(scenes: Scenes, pool: Pool, size: int) -> Floats:
-    """[T, 6] the scene, label and xyxy box of each object that is still visible."""
+    """Return [T, 6]: the scene, label and xyxy box of each object that is still visible."""
     tiles_a_side, slots = scenes.slots.shape[1], scenes.slots.ravel()
     counts = np.diff(pool.offsets)[slots]
     tiles = np.repeat(np.arange(len(slots)), counts)
@@ -73,21 +100,5 @@ def scene_targets(scenes: Scenes, pool: Pool, size: int) -> Floats:
 
 
 def _tile_places(tiles_a_side: int) -> Integers:
-    """[n, n, 2] the column and row of each tile."""
+    """Return [n, n, 2]: the column and row of each tile."""
     return np.indices((tiles_a_side, tiles_a_side)).T
-
-
-def _draw_maps(random: np.random.Generator, focus: Floats, size: int, augment: Augment) -> Floats:
-    """[B, 3, 3] maps that zoom, turn, shear and flip about `focus` [B, 2], and put it near the output's centre."""
-    count = len(focus)
-    zoom = 1 + float(augment.scale) * random.uniform(-1, 1, (count, 1, 1))
-    angle = np.radians(augment.degrees) * random.uniform(-1, 1, (count, 1, 1))
-    turn = np.cos(angle) * np.eye(2) + np.sin(angle) * np.array([[0, -1], [1, 0]])
-    shear = np.eye(2) + np.tan(np.radians(augment.shear) * random.uniform(-1, 1, (count, 2, 2))) * (1 - np.eye(2))
-    flip = np.where(random.random((count, 2)) < (augment.flip_horizontal, augment.flip_vertical), -1, 1)
-    centre = size * (0.5 + augment.translate * random.uniform(-1, 1, (count, 2)))
-
-    maps = np.tile(np.eye(3), (count, 1, 1))
-    maps[:, :2, :2] = linear = flip[..., None] * (shear @ turn) * zoom
-    maps[:, :2, 2] = centre - (linear @ focus[..., None])[..., 0]
-    return maps

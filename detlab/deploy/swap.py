@@ -22,6 +22,7 @@ from detlab.evaluation.validator import Validator, match_classes
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, save_weights
 from detlab.training import run_folder
+from detlab.training.checkpoints import load_checkpoint
 from detlab.training.plan import Plan, make_plan
 from detlab.training.results import BEST, LAST, RESULT, TrainResult
 from detlab.training.trainer import fit
@@ -109,7 +110,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
         if kept != "distilled":
             log.warning(f"Distilling gained nothing, so the {kept} weights are kept. Try more time or a lower --lr.")
             save_weights(folder / LAST, models[kept])
-            state = run_folder.load_state(folder)
+            state = load_checkpoint(folder)
             if not state or state[1].best_ap <= _ap(scores[kept]):
                 save_weights(folder / BEST, models[kept])
             write_evaluation(folder, validator.truth, found[kept], image_path=validation.path, plots=settings.plots)

@@ -1,4 +1,4 @@
-"""Everything of a model that training changes, laid out in one buffer, so that an update is a few large operations."""
+"""A model's parameters and BatchNorm statistics as views of one buffer, so that an update is a few large operations."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,17 +14,19 @@ ALIGNMENT = 64  # elements: GPU kernels want each tensor to start on a round add
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """Parameters that an optimiser treats alike. Both tensors are flat views."""
+class ParameterGroup:
+    """Parameters that an optimizer treats alike, with their optimizer state. All four tensors are flat views."""
 
     kind: Kind  # weights inside the network or at its outputs; biases; or those of normalisation and activations
-    in_class_branch: bool
+    lr_scale: float
+    shapes: list[torch.Size]
     weights: Tensor
     gradients: Tensor
-    shapes: list[torch.Size]
+    exp_avg: Tensor  # the momentum, or Adam's first moment
+    exp_avg_sq: Tensor  # Adam's second moment
 
     def matrices(self, flat: Tensor) -> list[Tensor]:
-        """Views [count, outputs, rest] of a tensor like `weights`, with the matrices of one size stacked."""
+        """Return views [count, outputs, rest] of a tensor like `weights`, with the matrices of one shape stacked."""
         stacks, start = [], 0
         for (rows, size), same in groupby(self.shapes, lambda shape: (shape[0], shape.numel())):
             count = len(list(same))
@@ -34,12 +36,15 @@ class Group:
 
 
 class FlatModel:
-    """Turns a model's trainable parameters and running statistics into views of `values`, channels last."""
+    """Turns a model's trainable parameters and running statistics into views of `values`, channels last.
 
-    def __init__(self, model: Detector) -> None:
+    `class_branch_lr` scales the learning rate of the layers that serve the class scores alone.
+    """
+
+    def __init__(self, model: Detector, class_branch_lr: float = 1) -> None:
         model.to(memory_format=torch.channels_last)
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        roles = _roles(model, trainable)
+        roles = _roles(model, trainable, class_branch_lr)
         names = sorted(trainable, key=lambda name: (roles[name], trainable[name].shape[:1], trainable[name].numel()))
         self.parameters = [trainable[name] for name in names]
         self._tensors: dict[str, Tensor] = dict(zip(names, self.parameters, strict=True))
@@ -50,18 +55,18 @@ class FlatModel:
             self._tensors[name].data = view.copy_(self._tensors[name].detach())
         size = sum(_room(parameter.numel()) for parameter in self.parameters)
         self.weights, self.statistics = self.values[:size], self.values[size:]
-        self.gradients = torch.zeros_like(self.weights)
+        self.gradients, self.exp_avg, self.exp_avg_sq = (torch.zeros_like(self.weights) for _ in range(3))
         self.parameter_gradients = list(self.views(self.gradients).values())
 
-        self.groups: list[Group] = []
-        start = 0
+        self.groups: list[ParameterGroup] = []
+        start, buffers = 0, (self.weights, self.gradients, self.exp_avg, self.exp_avg_sq)
         for role, members in groupby(names, roles.__getitem__):
             shapes = [trainable[name].shape for name in members]
             part = slice(start, start := start + sum(_room(shape.numel()) for shape in shapes))
-            self.groups.append(Group(*role, self.weights[part], self.gradients[part], shapes))
+            self.groups.append(ParameterGroup(*role, shapes, *(buffer[part] for buffer in buffers)))
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """The parts of a tensor like `values` or `weights`, by name."""
+        """Return the parts of a tensor like `values` or `weights`, by their names in the model."""
         views, start = {}, 0
         for name, tensor in self._tensors.items():
             if start < len(flat):
@@ -70,7 +75,9 @@ class FlatModel:
         return views
 
 
-def _roles(model: Detector, parameters: dict[str, nn.Parameter]) -> dict[str, tuple[Kind, bool]]:
+def _roles(
+    model: Detector, parameters: dict[str, nn.Parameter], class_branch_lr: float
+) -> dict[str, tuple[Kind, float]]:
     def within(modules: list[nn.Module]) -> set[int]:
         return {id(parameter) for module in modules for parameter in module.parameters()}
 
@@ -84,7 +91,10 @@ def _roles(model: Detector, parameters: dict[str, nn.Parameter]) -> dict[str, tu
             return "output" if id(parameter) in outputs else "hidden"
         return "gain"
 
-    return {name: (kind(name, parameter), id(parameter) in class_branches) for name, parameter in parameters.items()}
+    return {
+        name: (kind(name, parameter), class_branch_lr if id(parameter) in class_branches else 1)
+        for name, parameter in parameters.items()
+    }
 
 
 def _room(size: int) -> int:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from detlab.cfg.settings import ResolvedSettings
 from detlab.models.detector import Detector
+from detlab.utils import ranks
 from detlab.utils.devices import PRECISIONS, free_memory
 from detlab.utils.errors import DetlabError
 
@@ -18,7 +20,7 @@ REMEDY = "Lower --batch or --imgsz, or give --batch auto."
 
 
 def bytes_per_image(model: Detector, imgsz: int, amp: str) -> int:
-    """What the forward pass keeps for the backward pass, measured on a small image."""
+    """Measure, on a small image, the activations that the forward pass keeps for the backward pass."""
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -33,13 +35,19 @@ def bytes_per_image(model: Detector, imgsz: int, amp: str) -> int:
 
 
 def fitting_batch(image_bytes: int, images: int, device: torch.device) -> int:
-    """A power of two that takes under 40% of the free memory, which leaves room for gradients, losses and images."""
+    """Return a power of two whose activations take under 40% of the free memory, which leaves room for the rest."""
     useful = min(max(images // LEAST_BATCHES, 16), 128) if device.type == "cuda" else 16
     return 2 ** int(math.log2(max(min(0.4 * free_memory(device) / image_bytes, useful), 1)))
 
 
+def is_tight(model: Detector, settings: ResolvedSettings) -> bool:
+    """Tell whether a step at the full size might not fit the current GPU. It takes up to twice its activations."""
+    activations = bytes_per_image(model, settings.imgsz, settings.amp) * settings.batch // ranks.count()
+    return 3 * activations > free_memory(torch.device("cuda", torch.cuda.current_device()))
+
+
 def refuse_too_large(needed: int, device: torch.device) -> None:
-    """Ask first: a CPU process that takes too much is killed without a word."""
+    """Check beforehand, since a CPU process that takes too much is killed without a word."""
     if needed > (free := free_memory(device)):
         raise DetlabError(
             f"A batch needs over {needed / 2**30:,.1f} GiB; {device} has {free / 2**30:.1f} free. {REMEDY}"

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,34 +13,45 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detlab.cfg.settings import Settings
+from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.cfg.shipped import shipped
+from detlab.cfg.units import seconds
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
+from detlab.data.loader import fits_device
 from detlab.data.readers import Data, read_data
 from detlab.models.catalogue import load_spec
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, transfer
+from detlab.training.losses.objective import loss_for
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
-from detlab.training.optimisers import OPTIMISERS
-from detlab.training.scaling_rules import scaled
-from detlab.training.schedule import Phase, phases
+from detlab.training.optimizers import OPTIMIZERS
+from detlab.training.schedule import Phase, scaled_to_length, size_phases
 from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.files import absolute, to_json
 from detlab.utils.tensor_files import digest
-from detlab.utils.threads import THREADS
+from detlab.utils.threads import THREADS, free_cores
 
 DEFAULT_MODEL, DEFAULT_IMGSZ, DEFAULT_EPOCHS = "yolov8n", 640, 100
 LEAST_OBJECT_SIDE = 10  # pixels that the smallest quarter of the objects keep in a run's early, smaller images
 LEAST_SIZE = 128
+STEPS_A_SECOND = {"cpu": 2, "cuda": 20}  # rough is enough under a time budget: each rule of the recipe takes a root
+
+# Measured on an H100. A slower GPU repays compiling sooner, and needs fewer cores to feed it.
+COMPILE_SECONDS = 80  # for each image size
+SAVED_BY_COMPILING = 0.5  # of the time of the steps
+ACTIVATION_BYTES_A_SECOND = 1.4e11  # that an eager step gets through, counted as `bytes_per_image` does
+DECODED_A_SECOND = 300  # COCO images, by one core
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    settings: Settings
+    """All that a run starts from."""
+
+    settings: ResolvedSettings
     data: Data
     model: Detector
     device: torch.device
@@ -48,12 +60,11 @@ class Plan:
 
     @property
     def batches(self) -> int:
-        """In an epoch."""
-        return math.ceil(len(self.data.splits["train"]) / int(self.settings.batch))
+        return self.settings.batches_per_epoch
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """Digests of what the settings only name. That of the weights leaves the activations' own out."""
+        """Return digests of what the settings only name. That of the weights leaves the activations' own out."""
         network = [self.model.spec.to_document() | {"activation": None}, self.model.site_activations()]
         in_sites = tuple(f"{site}." for site in self.model.sites())
         weights = {name: tensor for name, tensor in self.model.state_dict().items() if not name.startswith(in_sites)}
@@ -73,14 +84,14 @@ def load_data(settings: Settings) -> Data:
 
 
 def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = False, remote: bool = False) -> Plan:
-    """Every mistake that can be found before the first step is raised here. Nothing is written.
+    """Plan a run. Every mistake that can be found before the first step is raised here, and nothing is written.
 
     For `swapping`, the model keeps the classes of its weights, where it would take the data's.
     A `remote` run need not fit this machine's memory.
     """
     device = choose_device(settings.device)
-    if settings.optimizer not in OPTIMISERS:
-        raise DetlabError(f"Unknown optimizer '{settings.optimizer}'. {suggest(settings.optimizer, OPTIMISERS)}")
+    if settings.optimizer not in OPTIMIZERS:
+        raise DetlabError(f"Unknown optimizer '{settings.optimizer}'. {suggest(settings.optimizer, OPTIMIZERS)}")
     if settings.augment.albumentations:
         ExtraTransforms(settings.augment.albumentations)
     if settings.tensorboard and not find_spec("tensorboard"):
@@ -88,14 +99,11 @@ def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = 
     data = data or load_data(settings)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
     model = _make_model(settings, source, train, swapping)
-    settings = _resolve(settings, model, data, device, remote)
-
-    sides, labels = _box_sides(train, int(settings.imgsz)), train.labels[~train.crowd]
-    weight = 1 / np.bincount(labels)[labels]  # each class counts alike, as in AP
-    small = np.quantile(np.sqrt(sides.prod(axis=1)), 0.25, weights=weight, method="inverted_cdf")
-    least_size = max(LEAST_OBJECT_SIDE / small * int(settings.imgsz), LEAST_SIZE)
-    sizes = phases(settings, model.stride, least_size)
-    return Plan(settings, data, model, device, sizes, digest(source.state_dict()) if source else None)
+    loss_for(model.head, settings.loss)
+    imgsz = model.imgsz or DEFAULT_IMGSZ
+    phases = size_phases(settings, imgsz, model.stride, _least_size(train, imgsz))
+    resolved = _resolve(settings, model, data, device, phases, remote)
+    return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None)
 
 
 def _make_model(settings: Settings, source: Detector | None, train: Dataset, swapping: bool) -> Detector:
@@ -113,10 +121,9 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({model.stride}). Try {fitting}.")
     model.imgsz = imgsz
     if source:
-        reset = transfer(source, model)
-        log.info(
-            f"Starting from {settings.weights}." + f" Reset: {', '.join(reset[:6])}" * bool(reset) + _more(reset, 6)
-        )
+        log.info(f"Starting from {settings.weights}.")
+        if reset := transfer(source, model):
+            log.info(f"Reset: {', '.join(reset[:6])}" + (f" and {len(reset) - 6} more." if reset[6:] else "."))
         if source.site_activations() != model.site_activations() and not swapping:
             log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
     else:
@@ -130,42 +137,71 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
     return model
 
 
-def _more(names: list[str], shown: int) -> str:
-    return f" and {len(names) - shown} more." if len(names) > shown else "." * bool(names)
-
-
-def _resolve(settings: Settings, model: Detector, data: Data, device: torch.device, remote: bool) -> Settings:
+def _resolve(
+    settings: Settings, model: Detector, data: Data, device: torch.device, phases: list[Phase], remote: bool
+) -> ResolvedSettings:
     """Replace each `auto`, and make paths absolute, so that the settings repeat the run from anywhere."""
+    images, imgsz, on_gpu = len(data.splits["train"]), phases[-1].size, device.type == "cuda"
+    amp = choose_precision(settings.amp, device)
+    image_bytes = bytes_per_image(model, imgsz, amp)
+    batch = _choose_batch(settings, image_bytes, images, device, remote)
+    batches_per_epoch = math.ceil(images / batch)
 
-    def choose(**values: Any) -> None:
-        nonlocal settings
-        settings = settings.model_copy(update={k: v for k, v in values.items() if getattr(settings, k) == "auto"})
+    epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
+    if settings.time:
+        total_steps = math.ceil(seconds(settings.time) * STEPS_A_SECOND[device.type])
+        gpu_seconds = seconds(settings.time)
+    else:
+        total_steps = settings.steps or (epochs or 0) * batches_per_epoch
+        area = np.diff([0, *(phase.until for phase in phases)]) @ [(phase.size / imgsz) ** 2 for phase in phases]
+        gpu_seconds = float(area) * total_steps * batch / ranks.count() * image_bytes / ACTIVATION_BYTES_A_SECOND
+    gpu_appetite = ACTIVATION_BYTES_A_SECOND / SAVED_BY_COMPILING / image_bytes * ranks.on_this_machine()
+    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * (os.cpu_count() or 1)
 
-    images, imgsz = len(data.splits["train"]), model.imgsz or DEFAULT_IMGSZ
-    choose(imgsz=imgsz, amp=choose_precision(settings.amp, device), threads=torch.get_num_threads())
-    choose(device=device.type, workers=THREADS)
-    image_bytes = bytes_per_image(model, imgsz, settings.amp)
-    choose(batch=min(ranks.gather(fitting_batch(image_bytes, images, device))) * ranks.count())
-    batch = int(settings.batch)
+    automatic = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
+        "imgsz": imgsz,
+        "batch": batch,
+        "amp": amp,
+        "device": device.type,
+        "compile": on_gpu and SAVED_BY_COMPILING * gpu_seconds > COMPILE_SECONDS * len({p.size for p in phases}),
+        "decoder": "gpu" if on_gpu and host_too_slow else "cpu",
+        "workers": THREADS,
+        "val_every": math.ceil(10 * len(data.splits["val"]) / images),
+    }
+    if settings.threads == "auto":
+        automatic["threads"] = min(torch.get_num_threads(), free_cores())
+    model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
+    values: dict[str, Any] = {
+        name: automatic[name] if value == "auto" and name in automatic else value for name, value in settings
+    }
+    values |= {"augment": automatic["augment"], "epochs": epochs}
+    values |= {"batches_per_epoch": batches_per_epoch, "total_steps": total_steps}
+    values |= {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
+    values |= {"model": model_name and _findable(model_name)}
+    if settings.recipe not in shipped("recipes"):
+        values["recipe"] = _findable(settings.recipe)
+    return ResolvedSettings(**values)
+
+
+def _choose_batch(settings: Settings, image_bytes: int, images: int, device: torch.device, remote: bool) -> int:
+    batch = settings.batch
+    if batch == "auto":
+        batch = min(ranks.gather(fitting_batch(image_bytes, images, device))) * ranks.count()
     if batch % ranks.count():
         raise DetlabError(
             f"--batch {batch} is the batch of all {ranks.count()} ranks together. Give a multiple of that."
         )
     if not remote:
         refuse_too_large(image_bytes * batch // ranks.count(), device)
+    return batch
 
-    epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
-    settings = settings.model_copy(update={"epochs": epochs})
-    by_length = scaled(settings, images, device.type)
-    choose(**by_length)
-    choose(val_every=math.ceil(10 * len(data.splits["val"]) / images))
 
-    paths = {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
-    model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
-    names = {"model": model_name and _findable(model_name), "recipe": settings.recipe}
-    if settings.recipe not in shipped("recipes"):
-        names["recipe"] = _findable(settings.recipe)
-    return settings.model_copy(update={**paths, **names, "augment": by_length["augment"]})
+def _least_size(train: Dataset, imgsz: int) -> float:
+    """Return the image size below which too many objects get too small to learn from."""
+    sides, labels = _box_sides(train, imgsz), train.labels[~train.crowd]
+    weight = 1 / np.bincount(labels)[labels]  # each class counts alike, as in mAP
+    small = np.quantile(np.sqrt(sides.prod(axis=1)), 0.25, weights=weight, method="inverted_cdf")
+    return max(LEAST_OBJECT_SIDE / small * imgsz, LEAST_SIZE)
 
 
 def _findable(name: str) -> str:
@@ -174,6 +210,6 @@ def _findable(name: str) -> str:
 
 
 def _box_sides(dataset: Dataset, imgsz: int) -> NDArray[np.float64]:
-    """[M, 2] the width and height of each box that is trained on, at `imgsz`."""
+    """Return [M, 2]: the width and height of each box that is trained on, at `imgsz`."""
     scales = imgsz / dataset.sizes.max(axis=1)[dataset.box_images, None]
     return ((dataset.boxes[:, 2:] - dataset.boxes[:, :2]) * scales)[~dataset.crowd]

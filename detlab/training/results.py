@@ -7,7 +7,7 @@ from typing import Literal
 from detlab.evaluation.scores import Scores
 from detlab.utils.files import read_json
 
-RESULT, LAST, BEST = "metrics.json", "last.safetensors", "best.safetensors"
+RESULT, CHECKPOINT, LAST, BEST = "metrics.json", "resume.safetensors", "last.safetensors", "best.safetensors"
 DIVERGED = "diverged.txt"  # in place of a result, in a run of a study
 
 
@@ -30,6 +30,6 @@ class TrainResult(Scores):
 
 
 def read_result(folder: Path) -> TrainResult | None:
-    """The result of the run in `folder`, wherever that has been moved to, if the run has finished."""
+    """Read the result of the run in `folder`, wherever that has been moved to, if the run has finished."""
     result = read_json(folder / RESULT, TrainResult)
     return result and replace(result, weights=folder / LAST)

@@ -1,6 +1,5 @@
-"""The folder of a run: who may write there, what it says of the run, and the state that resumes it."""
+"""The folder of a run: who may write there, and what it says of the run."""
 
-import dataclasses
 import os
 import platform
 import sys
@@ -11,24 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from torch import Tensor
 
 from detlab import __version__
 from detlab.cfg.loader import Options, differences, merge, read_options
-from detlab.cfg.settings import INCIDENTAL
+from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.cfg.yaml_files import write_yaml
-from detlab.training.length import Position
 from detlab.training.plan import Plan
-from detlab.training.results import BEST, LAST, RESULT
+from detlab.training.results import BEST, CHECKPOINT, LAST, RESULT
 from detlab.utils import ranks
 from detlab.utils.devices import describe
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes, write_json
 from detlab.utils.folders import locked
-from detlab.utils.tensor_files import read_tensors, write_tensors
 
-CONFIG, ENVIRONMENT, STATE = "config.yaml", "environment.json", "resume.safetensors"
-WRITTEN = CONFIG, ENVIRONMENT, STATE, RESULT, LAST, BEST, "metrics.csv", "predictions.json", "ground_truth.json"
+CONFIG, ENVIRONMENT = "config.yaml", "environment.json"
+WRITTEN = CONFIG, ENVIRONMENT, CHECKPOINT, RESULT, LAST, BEST, "metrics.csv", "predictions.json", "ground_truth.json"
 MAY_CHANGE = (*INCIDENTAL, "val_every", "data", "model")  # the last two may move, but not their content
 
 
@@ -55,7 +51,7 @@ def _claim(folder: Path, plan: Plan, resume: bool) -> None:
 
 
 def resumed_options(folder: str | Path | None, given: Options) -> Options:
-    """Those of the run in `folder` under the `given` ones. What `auto` came to holds for the whole run."""
+    """Return the options of the run in `folder`, under the `given` ones. `auto` keeps what it came to."""
     if folder is None:
         raise DetlabError("--resume continues the run in --out. Give that run's folder.")
     if Path(folder, CONFIG).is_file():
@@ -68,7 +64,7 @@ def resumed_options(folder: str | Path | None, given: Options) -> Options:
 
 def refuse_changes(folder: Path, plan: Plan) -> None:
     """Raise unless the run in `folder` has the settings, the data and the network of `plan`."""
-    stored = type(plan.settings).parse(read_options(folder / CONFIG), str(folder / CONFIG))
+    stored = Settings.parse(read_options(folder / CONFIG), str(folder / CONFIG))
     changes = differences(stored.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
     faults = [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
     if not faults:
@@ -83,19 +79,8 @@ def refuse_changes(folder: Path, plan: Plan) -> None:
         raise DetlabError(f"{folder} holds another run: {'; '.join(faults)}. Undo that, or give another --out.")
 
 
-def save_state(folder: Path, tensors: dict[str, Tensor], position: Position) -> None:
-    write_tensors(folder / STATE, tensors, {"format": "resume state", "version": 1, **dataclasses.asdict(position)})
-
-
-def load_state(folder: Path) -> tuple[dict[str, Tensor], Position] | None:
-    if not (folder / STATE).exists():
-        return None
-    tensors, header = read_tensors(folder / STATE, "resume state", version=1)
-    return tensors, msgspec.convert(header, Position)
-
-
 def _environment(plan: Plan) -> dict[str, Any]:
-    libraries = "torch", "numpy", "albumentations", "pycocotools"
+    libraries = "torch", "torchvision", "numpy", "albumentations", "pycocotools"
     return {
         "detlab": __version__,
         "python": platform.python_version(),

@@ -1,36 +1,60 @@
-"""What changes over a run, as a function of its progress from 0 to 1."""
+"""The recipe's schedule: how it scales with the length of a run, and what changes as the run goes from 0 to 1."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from detlab.cfg.settings import Settings
+from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.cfg.units import share
+from detlab.training.optimizers import OPTIMIZERS
+
+USUAL_STEPS, USUAL_EPOCHS = 1000, 100
+FINE_TUNING_LR = 0.25  # as a share of the learning rate from scratch
 
 
-class Numbers(NamedTuple):
-    """What the step takes as a tensor."""
+class Hyperparameters(NamedTuple):
+    """The numbers that move from step to step. The step takes them as one tensor."""
 
-    rate: float
-    bias_rate: float
+    lr: float
+    bias_lr: float
     momentum: float
     progress: float
 
 
-class Moment(NamedTuple):
-    numbers: Numbers
-    size: int
+class ScheduledStep(NamedTuple):
+    """What the schedule prescribes for one step."""
+
+    hyperparameters: Hyperparameters
+    imgsz: int
     mosaic: bool
     accumulate: int  # batches in an update
 
 
 class Phase(NamedTuple):
+    """A stretch of a run at one image size."""
+
     until: float
     size: int
 
 
-def phases(settings: Settings, stride: int, least_size: float) -> list[Phase]:
-    """The image sizes of a run. None is below `least_size`, and the last is `imgsz`."""
-    imgsz = int(settings.imgsz)
+def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float) -> dict[str, Any]:
+    """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length."""
+    optimizer = OPTIMIZERS[settings.optimizer]
+    lr, weight_decay, momentum = optimizer.lr, optimizer.weight_decay, 0.9
+    if optimizer.adaptive:
+        # Few steps must each go further, and cannot wait for a long average. Many steps need less noise.
+        scale = (USUAL_STEPS / steps) ** 0.25
+        lr *= min(scale, 1) * FINE_TUNING_LR if settings.weights else min(scale, 1.5)
+        momentum = 1 - 0.1 * min(max(scale**2, 1), 2)
+    else:
+        weight_decay *= batch * _accumulation(settings, batch) / 64
+
+    # Augmentation is against overfitting, which takes many passes over the data. Before that, it only slows learning.
+    augment = settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3))
+    return {"lr": float(f"{lr:.3g}"), "weight_decay": weight_decay, "momentum": round(momentum, 3), "augment": augment}
+
+
+def size_phases(settings: Settings, imgsz: int, stride: int, least_size: float) -> list[Phase]:
+    """Return the image sizes of progressive resizing. None is below `least_size`, and the last is `imgsz`."""
     lowest = math.ceil(least_size / stride) * stride
     early = [
         Phase(until, min(max(round(part * imgsz / stride) * stride, lowest), imgsz))
@@ -39,29 +63,29 @@ def phases(settings: Settings, stride: int, least_size: float) -> list[Phase]:
     return [*early, Phase(1, imgsz)]
 
 
-def accumulation(settings: Settings) -> int:
-    return max(round((settings.nominal_batch or 1) / int(settings.batch)), 1)
-
-
-def moment_at(progress: float, epochs: float, settings: Settings, sizes: list[Phase]) -> Moment:
-    """`epochs` is the length of the whole run, for the spans that are given in epochs."""
+def schedule_at(progress: float, epochs: float, settings: ResolvedSettings, phases: list[Phase]) -> ScheduledStep:
+    """Look up the schedule. `epochs` is the length of the whole run, for the spans that are given in epochs."""
     warmup = min(share(settings.warmup, epochs), 1 - 1 / max(epochs, 2))
     hold = share(settings.hold, epochs)
-    warm = min(progress / warmup, 1) if warmup else 1
+    warmed = min(progress / warmup, 1) if warmup else 1
 
-    fallen = (progress - hold) / (1 - hold) if progress > hold else 0
-    fallen = (1 - math.cos(math.pi * fallen)) / 2 if settings.decay == "cosine" else fallen
-    rate = float(settings.lr) * _between(1, settings.final_lr, fallen)
-    momentum = float(settings.momentum)
+    decayed = (progress - hold) / (1 - hold) if progress > hold else 0
+    if settings.decay == "cosine":
+        decayed = (1 - math.cos(math.pi * decayed)) / 2
+    lr, momentum = settings.lr * _lerp(1, settings.final_lr, decayed), settings.momentum
     if settings.warmup_momentum is not None:
-        momentum = _between(settings.warmup_momentum, momentum, warm)
-    return Moment(
-        Numbers(rate * warm, _between(settings.warmup_bias_lr, rate, warm), momentum, progress),
-        size=next(size for until, size in sizes if progress <= until),
+        momentum = _lerp(settings.warmup_momentum, momentum, warmed)
+    return ScheduledStep(
+        Hyperparameters(lr * warmed, _lerp(settings.warmup_bias_lr, lr, warmed), momentum, progress),
+        imgsz=next(size for until, size in phases if progress <= until),
         mosaic=progress < 1 - share(settings.augment.close_mosaic, epochs),
-        accumulate=round(_between(1, accumulation(settings), warm)),
+        accumulate=round(_lerp(1, _accumulation(settings, settings.batch), warmed)),
     )
 
 
-def _between(start: float, end: float, part: float) -> float:
+def _accumulation(settings: Settings, batch: int) -> int:
+    return max(round((settings.nominal_batch or 1) / batch), 1)
+
+
+def _lerp(start: float, end: float, part: float) -> float:
     return start + (end - start) * part

@@ -1,11 +1,15 @@
 """Choosing a device and a precision, and what is known of their memory."""
 
 import ctypes
+import functools
+import gc
 import os
 import platform
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -13,7 +17,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from detlab.utils import ranks
 from detlab.utils.errors import DetlabError
+
+Result = TypeVar("Result")
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "off": torch.float32}
 MOST_HOST_CACHE = 16 * 2**30  # a container may be allowed far less than the machine reports
@@ -52,7 +59,7 @@ def describe(device: torch.device) -> str:
 def free_memory(device: torch.device) -> int:
     """A GPU's counts what torch holds idle from earlier work. The host's is shared by the ranks on this machine."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return psutil.virtual_memory().available // ranks.on_this_machine()
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
@@ -69,6 +76,80 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def on_copy_stream(work: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
+    """Wrap `work` for another thread, so that its GPU operations run beside training and have ended when it returns.
+
+    They start after all that is queued on the GPU now, so they may reuse the memory of tensors that are already freed.
+    """
+    if device.type != "cuda":
+        return work
+    queued = torch.cuda.current_stream(device).record_event()
+
+    def run() -> Result:
+        stream = side_stream(device, priority=-1)
+        torch.cuda.set_device(stream.device)  # a new thread starts on GPU 0, and would take memory there
+        stream.wait_event(queued)
+        with torch.cuda.stream(stream):
+            result = work()
+        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+        return result
+
+    return run
+
+
+def capture_graph(run: Callable[[], object]) -> Callable[[], None]:
+    """Call `run` once to warm up, record its GPU work as a CUDA graph, and return the function that replays it."""
+    main, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+    side = side_stream(main.device)
+    torch.cuda.empty_cache()  # what the main stream has cached cannot serve this one
+    side.wait_stream(main)
+    with torch.cuda.stream(side):  # around the capture too, which stays on its stream when it fails
+        try:
+            run()
+        finally:
+            main.wait_stream(side)
+        # The loader's thread goes on allocating and copying meanwhile, which the default error mode forbids.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"), _keeping_capture_valid():
+            run()
+    return graph.replay
+
+
+@contextmanager
+def _keeping_capture_valid() -> Iterator[None]:
+    """Make a read-back raise before it reaches CUDA, and put off collecting old graphs. Either would invalidate the
+    capture, which leaves torch's allocator and generator in a bad state."""
+    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    gc.disable()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        if collecting:
+            gc.enable()
+
+
+@functools.cache
+def side_stream(device: torch.device, priority: int = 0) -> torch.cuda.Stream:
+    """Return the one extra stream of this priority. Memory that is freed on a stream serves no other."""
+    return torch.cuda.Stream(device, priority=priority)
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """Compute fp32 convolutions and matrix products in fp32, although cuDNN's default or a script's setting is TF32."""
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -76,11 +157,11 @@ def synchronise(device: torch.device) -> None:
 
 @contextmanager
 def working_on(device: torch.device, threads: int) -> Iterator[None]:
-    """Set torch's current device, its thread count and cuDNN's choice of kernels by timing, for a while."""
+    """Set torch's current device and its thread count, for a while."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with timing_kernels(True), torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
+        with torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
             yield
     finally:
         torch.set_num_threads(before)

@@ -40,12 +40,16 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def index() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
 def mine() -> slice:
-    """This rank's part of any sequence."""
+    """Return this rank's part of any sequence."""
     return slice(index(), None, count())
 
 
@@ -57,7 +61,7 @@ def mean(tensor: Tensor) -> Tensor:
 
 
 def gather(value: Value) -> list[Value]:
-    """Each rank's value, on every rank."""
+    """Return each rank's value, on every rank."""
     values: list[Any] = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value)

@@ -16,10 +16,12 @@ def generator(*key: int | str) -> np.random.Generator:
 
 
 @contextmanager
-def torch_seeded(*key: int | str) -> Iterator[None]:
-    """Inside, torch's CPU generator depends on `key` alone. Afterwards it is as it was."""
+def torch_seeded(*key: int | str, gpu: int | None = None) -> Iterator[None]:
+    """Make torch's generators for the CPU and for this `gpu` depend on `key` alone, and restore them afterwards."""
     import torch
 
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[] if gpu is None else [gpu]):
         torch.default_generator.manual_seed(derive_seed(*key))
+        if gpu is not None:
+            torch.cuda.default_generators[gpu].manual_seed(derive_seed(*key))
         yield

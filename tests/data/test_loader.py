@@ -1,4 +1,5 @@
 import colorsys
+from functools import partial
 
 import cv2
 import numpy as np
@@ -6,16 +7,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageFilter
 
 from detlab.cfg.settings import Augment
 from detlab.data import loader as loader_module
 from detlab.data.dataset import Dataset
 from detlab.data.loader import Loader
 from detlab.data.pool import Pool, Sample
-from detlab.data.render import recolour
+from detlab.data.render import colour_table, recolour
 from detlab.data.scenes import Scenes, scene_targets
 from detlab.utils.errors import DetlabError
 
+CPU = torch.device("cpu")
 PLAIN = {"hue": 0, "saturation": 0, "value": 0}
 STILL = {"mosaic": 0, "scale": 0, "translate": 0, "flip_horizontal": 0, **PLAIN}
 
@@ -37,14 +40,18 @@ def rectangles(tmp_path_factory):
     return Dataset(("r", "g", "b"), (0, 1, 2), True, folder, files, ids, sizes, np.arange(count + 1), *columns)
 
 
-def make(dataset, seed=0, workers=1, **augment):
+def make(dataset, seed=0, workers=1, options=None, **augment):
     return Loader(
-        dataset, Augment(**augment), batch=4, imgsz=96, seed=seed, device=torch.device("cpu"), workers=workers
+        dataset, Augment(**augment), batch=4, imgsz=96, seed=seed, device=CPU, workers=workers, **options or {}
     )
 
 
 def same(first, second):
     return torch.equal(first.images, second.images) and torch.equal(first.targets, second.targets)
+
+
+def decoded(loader):
+    return [len(pool.result().images) for pool in loader._pools.values()]
 
 
 def painted(image, label):
@@ -115,12 +122,56 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(rectangles, monkeypatch,
 
 
 def test_ranks_share_out_one_global_batch(rectangles):
-    loader = make(rectangles, mixup=0.5)
-    whole, part = loader.batch(2, 64), loader.batch(2, 64, rows=slice(1, None, 2))
+    whole, part = (
+        make(rectangles, options={"rows": rows}, mixup=0.5).batch(2, 64) for rows in (slice(None), slice(1, None, 2))
+    )
     expected = whole.targets[whole.targets[:, 0] % 2 == 1]
     expected[:, 0] //= 2
     torch.testing.assert_close(part.images, whole.images[1::2])
     assert torch.equal(part.targets, expected)
+
+
+def test_a_rank_decodes_only_the_images_that_its_rows_show(rectangles, monkeypatch):
+    expected = make(rectangles, options={"rows": slice(1, None, 4)}, mixup=0.5).batch(2, 64)
+    monkeypatch.setattr(loader_module, "cache_budget", lambda device: 0)
+    loader = make(rectangles, options={"rows": slice(1, None, 4)}, mixup=0.5)
+    assert same(loader.batch(2, 64), expected)
+    loader.batch(2, 64, mosaic=False)
+    assert decoded(loader) == [6, 6]  # one image for each batch of a block
+
+
+@pytest.mark.parametrize("size", [32, 96, 160])
+def test_the_devices_decoder_gives_nearly_the_hosts_batch(rectangles, tmp_path, size):
+    """Of a mix of plain, grey, rotated and CMYK JPEG files and PNG files."""
+    for index, name in enumerate(rectangles.files):
+        image, exif = Image.open(rectangles.path(index)).filter(ImageFilter.GaussianBlur(3)), Image.Exif()
+        exif[ExifTags.Base.Orientation] = 3 if index == 1 else 1
+        image.convert({2: "L", 3: "CMYK"}.get(index, "RGB")).save(
+            tmp_path / name, "JPEG" if index else "PNG", exif=exif
+        )
+    photos = Dataset(**vars(rectangles) | {"root": tmp_path})
+    host, device = (make(photos, options={"decode_on_device": wanted}) for wanted in (False, True))
+    for step in range(host.batches):
+        expected, found = host.batch(step, size), device.batch(step, size)
+        assert torch.equal(found.targets, expected.targets)
+        assert (found.images - expected.images).abs().mean(dim=(1, 2, 3)).max() < 0.01
+    (tmp_path / "5.png").write_bytes((tmp_path / "5.png").read_bytes()[:300])
+    with pytest.raises(DetlabError, match=r"5\.png"):
+        make(photos, options={"decode_on_device": True}).batch(0, size)
+
+
+@pytest.mark.slow
+def test_compiled_augmentation_is_one_graph_for_all_blocks(rectangles, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, *_, **__: graphs.append(graph) or graph)
+    )
+    monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
+    eager, compiled = (
+        make(rectangles, options={"compiled": on, "short_waits": True}, mixup=0.5) for on in (False, True)
+    )
+    assert all(same(eager.batch(step, 64), compiled.batch(step, 64)) for step in range(7))
+    assert len(graphs) == 1
 
 
 def test_crowds_are_not_trained_on(rectangles):
@@ -133,12 +184,17 @@ def test_saturation_and_value_are_those_of_hsv(pixel, saturation_gain, value_gai
     hue, saturation, value = colorsys.rgb_to_hsv(*(np.array(pixel) / 255))
     expected = colorsys.hsv_to_rgb(hue, min(saturation * saturation_gain, 1), min(value * value_gain, 1))
     image = torch.tensor(pixel).float().view(1, 3, 1, 1)
-    result = recolour(image, np.array([[0, saturation_gain, value_gain]], np.float32))
+    result = torch.cat(recolour(image, colour_table(np.array([[0, saturation_gain, value_gain]], np.float32), CPU)))
     assert result.flatten().tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_third_of_a_turn_takes_red_to_green():
-    result = recolour(torch.tensor([255.0, 0, 0]).view(1, 3, 1, 1), np.array([[2 * np.pi / 3, 1, 1]], np.float32))
+    result = torch.cat(
+        recolour(
+            torch.tensor([255.0, 0, 0]).view(1, 3, 1, 1),
+            colour_table(np.array([[2 * np.pi / 3, 1, 1]], np.float32), CPU),
+        )
+    )
     assert result.flatten().tolist() == pytest.approx([0, 1, 0], abs=1e-5)
 
 
@@ -162,7 +218,7 @@ def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, mo
     options = {"batch": 4, "imgsz": 64, "seed": 0, "device": torch.device("cpu"), "workers": 1}
     whole, blocks = (Loader(rectangles, Augment(), short_waits=short, **options) for short in (False, True))
     assert same(whole.batch(0, 64), blocks.batch(0, 64))
-    assert len(blocks._pool(0, 64).images) < len(whole._pool(0, 64).images) == len(rectangles)
+    assert max(decoded(blocks)) < decoded(whole)[0] == len(rectangles)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +234,6 @@ def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, mo
 )
 def test_a_box_stays_unless_it_is_nearly_gone_tiny_or_a_sliver(box, kept):
     sample = Sample(np.zeros((320, 320, 3), np.uint8), np.array([box], float), np.array([0]))
-    pool = Pool.fill(np.array([0]), lambda _: sample, 320, torch.device("cpu"), 1)
+    pool = Pool.from_host(np.array([0]), lambda _: sample, 320, torch.device("cpu"), 1)
     scenes = Scenes(np.array([[[1]]]), np.zeros((1, 1, 1, 2), int), np.eye(3)[None])
     assert scene_targets(scenes, pool, 320)[:, 2:].tolist() == kept

@@ -1,12 +1,13 @@
+import signal
+
 import pytest
 import torch
 
 from detlab.cfg.loader import load_settings
 from detlab.data.loader import Loader
-from detlab.training.batch_norm import training_copy
-from detlab.training.losses.objective import DetectionObjective
+from detlab.training.budget import Budget
 from detlab.training.plan import make_plan
-from detlab.training.step import Step
+from detlab.training.step import TrainStep
 
 
 @pytest.fixture
@@ -16,7 +17,6 @@ def make_step(tiny):
     def make(on="cpu", **options):
         plan, device = make_plan(load_settings(tiny | {"amp": "off", "momentum": 0.9} | options)), torch.device(on)
         settings = plan.settings
-        model = training_copy(plan.model, settings, device)
         train = plan.data.splits["train"]
         loader = Loader(train, settings.augment, batch=8, imgsz=64, seed=0, device=torch.device("cpu"), workers=1)
 
@@ -24,6 +24,23 @@ def make_step(tiny):
             numbers = torch.tensor([0.01 / (index + 1), 0.02 / (index + 2), 0.8 + 0.01 * index, index / 10])
             return [tensor.to(device) for tensor in (*loader.batch(index, size), numbers)]
 
-        return Step(model, DetectionObjective(model, settings.loss, compiled=settings.compile), settings), arguments
+        return TrainStep(plan.model, settings, device), arguments
 
     return make
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Gives a function that arranges for SIGTERM to come after a step."""
+
+    def arrange(step):
+        advance = Budget.advance
+
+        def advance_and_signal(self, step_seconds):
+            advance(self, step_seconds)
+            if self.state.step == step:
+                signal.raise_signal(signal.SIGTERM)
+
+        monkeypatch.setattr(Budget, "advance", advance_and_signal)
+
+    return arrange

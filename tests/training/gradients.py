@@ -7,10 +7,8 @@ import torch
 
 from detlab.cfg.loader import load_settings
 from detlab.data.loader import Loader
-from detlab.training.batch_norm import training_copy
-from detlab.training.losses.objective import DetectionObjective
 from detlab.training.plan import make_plan
-from detlab.training.step import Step
+from detlab.training.step import TrainStep
 from detlab.utils import ranks
 
 
@@ -20,10 +18,12 @@ def gradients(options):
     for change in ({}, {"model": "yolov5n"}, {"sync_bn": True}):
         plan = make_plan(load_settings(options | change | {"amp": "off"}))
         settings, train = plan.settings, plan.data.splits["train"]
-        model = training_copy(plan.model, settings, plan.device).train(settings.sync_bn)
-        step = Step(model, DetectionObjective(model, settings.loss), settings)
-        loader = Loader(train, settings.augment, batch=8, imgsz=64, seed=0, device=plan.device, workers=1)
-        step(*loader.batch(0, 64, rows=ranks.mine()), torch.zeros(4), update=False)
+        step = TrainStep(plan.model, settings, plan.device)
+        step.model.train(settings.sync_bn)
+        loader = Loader(
+            train, settings.augment, batch=8, imgsz=64, seed=0, device=plan.device, workers=1, rows=ranks.mine()
+        )
+        step(*loader.batch(0, 64), torch.zeros(4), update=False)
         found += [step.flat.gradients, step.flat.statistics]
     return found
 

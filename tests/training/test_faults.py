@@ -13,23 +13,23 @@ import torch
 
 import detlab
 from detlab.data import loader
-from detlab.training import trainer
+from detlab.training import checkpoints, trainer
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import locked
 
 
 def at_step(monkeypatch, step, action):
     """Save after every epoch, and call `action` before a step."""
-    train_batch = trainer.Trainer._train_batch
+    train_step = trainer.Trainer._train_step
 
     def act_and_train(self):
-        if self.position.step == step:
-            monkeypatch.setattr(trainer.Trainer, "_train_batch", train_batch)
+        if self.state.step == step:
+            monkeypatch.setattr(trainer.Trainer, "_train_step", train_step)
             action()
-        return train_batch(self)
+        return train_step(self)
 
-    monkeypatch.setattr(trainer, "SAVING_SHARE", 1e9)
-    monkeypatch.setattr(trainer.Trainer, "_train_batch", act_and_train)
+    monkeypatch.setattr(checkpoints, "SAVING_SHARE", 1e9)
+    monkeypatch.setattr(trainer.Trainer, "_train_step", act_and_train)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +37,7 @@ def expected(tiny, tmp_path_factory):
     return detlab.train(**tiny, out=tmp_path_factory.mktemp("whole")).weights.read_bytes()
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_random_moments_it_ends_bit_identical(tiny, tmp_path, monkeypatch):
     options = tiny | {"epochs": 45, "ema": 0.9, "val_every": 4}
     whole = detlab.train(**options, out=tmp_path / "whole")

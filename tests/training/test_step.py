@@ -1,28 +1,30 @@
 import math
+import weakref
 from functools import partial
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from detlab.cfg.settings import Augment
 from detlab.data.loader import Loader
 from detlab.data.readers import read_data
-from detlab.training.capture import CapturedStep
-from detlab.training.optimisers import OPTIMISERS
+from detlab.training.cuda_graph import GraphedStep
+from detlab.training.optimizers import OPTIMIZERS
 
 
 def snapshot(step):
-    return {name: tensor.clone() for name, tensor in step.state().items()}
+    return {name: tensor.clone() for name, tensor in step.state_dict().items()}
 
 
-@pytest.mark.parametrize("optimizer", OPTIMISERS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_whole_step_runs_on_the_meta_device(make_step, optimizer):
     """There, reading a value back, a shape that depends on values, and a stray CPU tensor all raise."""
     step, arguments = make_step("meta", optimizer=optimizer, ema=0.99, amp="fp16")
     step(*arguments(0), update=False)
     step(*arguments(1))
-    assert all(tensor.is_meta for tensor in step.state().values())
+    assert all(tensor.is_meta for tensor in step.state_dict().values())
 
 
 def test_augmentation_runs_on_the_meta_device(shapes):
@@ -41,25 +43,25 @@ def traced(run):
 @pytest.mark.parametrize("optimizer", ["muon", "musgd"])
 def test_a_replayed_step_equals_the_eager_one_while_the_schedule_moves(make_step, optimizer):
     eager, arguments = make_step(optimizer=optimizer, ema=0.99)
-    captured = CapturedStep(make_step(optimizer=optimizer, ema=0.99)[0], traced)
+    captured = GraphedStep(make_step(optimizer=optimizer, ema=0.99)[0], traced)
     for index in range(4):
         eager(*arguments(index))
         captured(*arguments(index))
     assert not captured.failed
-    torch.testing.assert_close(captured.step.state(), eager.state(), atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(captured.step.state_dict(), eager.state_dict(), atol=2e-4, rtol=1e-3)
 
 
 def test_capture_follows_new_sizes_more_boxes_and_accumulation(make_step):
     recorded = []
     eager, arguments = make_step(optimizer="sgd")
-    captured = CapturedStep(make_step(optimizer="sgd")[0], lambda run: recorded.append(run) or run)
+    captured = GraphedStep(make_step(optimizer="sgd")[0], lambda run: recorded.append(run) or run)
     for index, (size, copies, update) in enumerate([(32, 1, 0), (32, 1, 1), (32, 1, 1), (64, 1, 1), (64, 9, 1)]):
         images, targets, numbers = arguments(index, size)
         targets = torch.cat([targets + torch.tensor([0, 0, 0, 0, copy, copy]) for copy in range(copies)])
         for step in (eager, captured):
             step(images, targets, numbers, bool(update))
-    assert len(recorded) == 4
-    torch.testing.assert_close(captured.step.state(), eager.state(), atol=1e-4, rtol=1e-3)
+    assert len(recorded) == 4  # forward and backward three times, and the update once
+    torch.testing.assert_close(captured.step.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 def refuse(run):
@@ -70,22 +72,22 @@ def refuse(run):
 @pytest.mark.parametrize("record", [refuse, lambda run: lambda: None, lambda run: lambda: (run(), run())])
 def test_a_bad_capture_never_trains(make_step, record, capsys):
     eager, arguments = make_step()
-    captured = CapturedStep(make_step()[0], record)
+    captured = GraphedStep(make_step()[0], record)
     for index in range(2):
         eager(*arguments(index))
         captured(*arguments(index))
     assert "runs eagerly" in capsys.readouterr().err
-    torch.testing.assert_close(captured.step.state(), eager.state(), atol=0, rtol=0)
+    torch.testing.assert_close(captured.step.state_dict(), eager.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMISERS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_non_finite_step_changes_nothing(make_step, optimizer, poison):
     step, arguments = make_step(optimizer=optimizer, ema=0.99)
     for index in range(2):  # as the very first step, and later
         before, (images, targets, numbers) = snapshot(step), arguments(index)
         step(images.clone().index_fill_(2, torch.tensor(5), poison), targets, numbers)
-        changed = {name for name, tensor in step.state().items() if not torch.equal(tensor, before[name])}
+        changed = {name for name, tensor in step.state_dict().items() if not torch.equal(tensor, before[name])}
         assert {name for name in changed if "tracked" not in name} == {"skipped", "skipped_in_a_row"}
         step(images, targets, numbers)
     assert (step.updates, step.skipped, step.skipped_in_a_row) == (2, 2, 0)
@@ -96,7 +98,7 @@ def test_mixed_precision_gives_nearly_the_fp32_gradient(make_step, amp):
     (exact, arguments), (mixed, _) = make_step(), make_step(amp=amp)
     for index in range(12):  # a new head predicts the same everywhere, so rounding alone would decide the assignment
         exact(*arguments(index))
-    mixed.load(exact.state())
+    mixed.load_state_dict(exact.state_dict())
     mixed.loss_scale.fill_(8)
     for step in (exact, mixed):
         step(*arguments(0), update=False)
@@ -109,7 +111,7 @@ def test_fp16_overflow_halves_the_loss_scale(make_step):
     step.loss_scale.fill_(2.0**40)
     step(*arguments(0, 32))
     assert (step.loss_scale, step.skipped) == (2.0**39, 1)
-    assert all(tensor.isfinite().all() for tensor in step.state().values())
+    assert all(tensor.isfinite().all() for tensor in step.state_dict().values())
 
 
 def test_gradients_add_up_until_an_update(make_step):
@@ -123,18 +125,18 @@ def test_gradients_add_up_until_an_update(make_step):
     assert not torch.equal(step.flat.weights, weights) and not step.flat.gradients.any()
 
 
-def test_the_average_follows_the_published_ramp(make_step):
+def test_the_ema_follows_the_published_ramp(make_step):
     step, arguments = make_step(ema=0.9999)
     step.updates.fill_(1999)
-    before = step.average.clone()
+    before = step.ema.clone()
     step(*arguments(0))
     decay = 0.9999 * (1 - math.exp(-1))
-    torch.testing.assert_close(step.average, decay * before + (1 - decay) * step.flat.values)
+    torch.testing.assert_close(step.ema, decay * before + (1 - decay) * step.flat.values)
 
 
 def test_a_new_models_running_statistics_owe_nothing_to_their_initial_values(make_step):
     step, arguments = make_step()
-    first, variances = step.objective.model.model[0], []
+    first, variances = step.model.model[0], []
     for index in range(3):
         variances.append(first.conv(arguments(index)[0]).var(dim=(0, 2, 3)).detach())
         step(*arguments(index))
@@ -145,8 +147,9 @@ def failing_backend(graph, inputs):
     raise RuntimeError("no compiler")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", failing_backend])
-def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, monkeypatch, backend):
+def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, monkeypatch, capsys, backend):
     graphs = []
 
     def counting(graph, inputs):
@@ -156,8 +159,51 @@ def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
     (eager, arguments), (compiled, _) = make_step(optimizer="sgd"), make_step(optimizer="sgd", compile=True)
-    for index in range(3):
-        eager(*arguments(index))
-        compiled(*arguments(index))
-    assert len(graphs) == 1 if backend == "aot_eager" else graphs
-    torch.testing.assert_close(compiled.state(), eager.state(), atol=1e-4, rtol=1e-3)
+    for index, boxes in enumerate([None, 1, 9]):
+        images, targets, hyperparameters = arguments(index)
+        for step in (eager, compiled):
+            step(images, targets[:boxes], hyperparameters)
+    assert len(graphs) == 2  # the model and the loss, whatever the number of boxes
+    assert capsys.readouterr().err.count("cannot be compiled (no compiler)") == (0 if backend == "aot_eager" else 2)
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gain", "bias", "output"])
+def test_a_graph_that_leaves_one_small_group_frozen_is_refused(make_step, kind):
+    step, arguments = make_step(optimizer="sgd")
+    frozen = next(group.weights for group in step.flat.groups if group.kind == kind)
+
+    def capture(run):
+        def replay():
+            before = frozen.clone()
+            run()
+            frozen.copy_(before)
+
+        return replay
+
+    graphed = GraphedStep(step, capture)
+    graphed(*arguments(0))
+    assert graphed.failed and step.updates == 1
+
+
+def test_a_finished_step_frees_its_graphs_without_the_garbage_collector(make_step):
+    step, arguments = make_step()
+    graphed = GraphedStep(step, lambda run: run)
+    graphed(*arguments(0))
+    alive = weakref.ref(graphed)
+    del graphed
+    assert alive() is None
+
+
+def test_an_update_of_yolov8n_takes_at_most_250_operations(make_step):
+    class Counting(TorchDispatchMode):
+        operations = 0
+
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            self.operations += not operation.is_view
+            return operation(*arguments, **keywords or {})
+
+    step, _ = make_step("meta", model="yolov8n")
+    with Counting() as counting:
+        step.update(torch.zeros(4, device="meta"))
+    assert 100 < counting.operations <= 250

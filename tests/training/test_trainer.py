@@ -2,13 +2,13 @@ import csv
 import itertools
 import json
 import shutil
-import signal
 import socket
 import sys
 from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import yaml
@@ -17,9 +17,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detlab
+from detlab.cfg.loader import load_settings
 from detlab.data.demo import write_shapes
 from detlab.evaluation import validator
-from detlab.training import ending, length, trainer
+from detlab.training.plan import make_plan
+from detlab.training.trainer import fit
 from detlab.utils.errors import DetlabError, DivergedError, StoppedError
 
 
@@ -72,22 +74,11 @@ def test_activations_share_weights_and_batches_and_seeds_do_not(tiny, tmp_path):
     assert silu.initial_weights == other.initial_weights != reseeded.initial_weights
 
 
-def stop_after(monkeypatch, step):
-    advance = length.Length.advance
-
-    def advance_and_signal(self, position, reserve):
-        advance(self, position, reserve)
-        if position.step == step:
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(length.Length, "advance", advance_and_signal)
-
-
 @pytest.mark.parametrize("options", [{}, {"recipe": "reference", "nominal_batch": 24, "warmup": 0, "act": "frelu"}])
 @pytest.mark.parametrize("step", [3, 4])
-def test_a_stopped_run_resumes_bit_for_bit(tiny, tmp_path, monkeypatch, options, step):
+def test_a_stopped_run_resumes_bit_for_bit(tiny, tmp_path, stop_after, options, step):
     whole = detlab.train(**tiny, **options, out=tmp_path / "whole")
-    stop_after(monkeypatch, step)
+    stop_after(step)
     with pytest.raises(StoppedError, match="--resume --out"):
         detlab.train(**tiny, **options, out=tmp_path / "parts")
     resumed = detlab.train(resume=True, out=tmp_path / "parts", workers=1)
@@ -96,9 +87,9 @@ def test_a_stopped_run_resumes_bit_for_bit(tiny, tmp_path, monkeypatch, options,
     assert detlab.train(resume=True, out=tmp_path / "parts") == resumed
 
 
-def test_a_run_is_never_overwritten_or_resumed_as_another(tiny, shapes, tmp_path, monkeypatch):
+def test_a_run_is_never_overwritten_or_resumed_as_another(tiny, shapes, tmp_path, stop_after):
     data, out = shutil.copytree(shapes.parent, tmp_path / "data"), tmp_path / "run"
-    stop_after(monkeypatch, 2)
+    stop_after(2)
     with pytest.raises(StoppedError):
         detlab.train(**tiny | {"data": data}, out=out)
     before = {path: path.read_bytes() for path in out.iterdir()}
@@ -127,28 +118,21 @@ def test_fine_tuning_on_other_classes_keeps_frozen_layers(learnt, tiny, shapes, 
 
 
 @pytest.fixture
-def by_the_clock(tiny, tmp_path, monkeypatch):
+def by_the_clock(tiny, tmp_path):
     """Trains for a `time` on a made-up clock, which only steps and validated images move. Start-up took 10 seconds."""
 
     def train(*, first_step=1, step=1, image=0, **options):
-        clock = SimpleNamespace(now=1000.0)
-        clock.time = clock.perf_counter = lambda: clock.now
-        steps, detect = itertools.chain([first_step], itertools.repeat(step)), validator.detect
+        clock, steps = SimpleNamespace(now=0.0), itertools.chain([first_step], itertools.repeat(step))
 
-        def slow_checksum(batch):
-            clock.now += next(steps)
-            return 0
+        @detlab.register_activation("ticking")
+        def ticking(x):
+            if clock.now:
+                clock.now += image * len(x) if x.is_inference() else next(steps)
+            return x.relu()
 
-        def slow_detect(network, pictures, *others):
-            clock.now += image * len(pictures)
-            return detect(network, pictures, *others)
-
-        for module in (ending, length, trainer):
-            monkeypatch.setattr(module, "time", clock)
-        monkeypatch.setattr(trainer, "_checksum", slow_checksum)
-        monkeypatch.setattr(validator, "detect", slow_detect)
-        monkeypatch.setattr(ending, "default_batch", lambda device, imgsz: 1)
-        return detlab.train(**tiny | {"epochs": None} | options, started=990, lr=0.01, out=tmp_path / "run")
+        plan = make_plan(load_settings(tiny | {"epochs": None, "lr": 0.01, "act": "model.0=ticking"} | options))
+        clock.now = 1000.0
+        return fit(plan, tmp_path / "run", started=990, clock=lambda: clock.now)
 
     return train
 
@@ -173,10 +157,10 @@ def test_a_budget_that_start_up_has_used_is_reported(by_the_clock, capsys):
     assert "--time 5s was too short: the run took 11 s" in capsys.readouterr().err
 
 
-def test_resuming_refuses_starting_weights_that_have_changed(learnt, tiny, tmp_path, monkeypatch):
+def test_resuming_refuses_starting_weights_that_have_changed(learnt, tiny, tmp_path, stop_after):
     weights = shutil.copy(learnt.weights, tmp_path / "start.safetensors")
     other = detlab.train(**tiny, out=tmp_path / "other").weights
-    stop_after(monkeypatch, 2)
+    stop_after(2)
     with pytest.raises(StoppedError):
         detlab.train(**tiny, weights=weights, freeze="backbone", out=tmp_path / "run")
     shutil.copy(other, weights)
@@ -184,8 +168,8 @@ def test_resuming_refuses_starting_weights_that_have_changed(learnt, tiny, tmp_p
         detlab.train(resume=True, out=tmp_path / "run")
 
 
-def test_the_same_command_resumes_with_what_auto_came_to(tiny, tmp_path, monkeypatch):
-    stop_after(monkeypatch, 2)
+def test_the_same_command_resumes_with_what_auto_came_to(tiny, tmp_path, monkeypatch, stop_after):
+    stop_after(2)
     with pytest.raises(StoppedError):
         detlab.train(**tiny | {"batch": "auto", "amp": "off"}, out=tmp_path)
     monkeypatch.setattr("detlab.training.plan.fitting_batch", lambda *_: 4)
@@ -231,10 +215,11 @@ def test_nothing_opens_a_connection(tiny, tmp_path, monkeypatch):
     assert not attempts and json.loads((tmp_path / "metrics.json").read_text())["metrics"] == result.metrics
 
 
-def test_validation_does_not_time_kernels_for_each_of_its_shapes(tiny, tmp_path):
+def test_validation_does_not_time_kernels_for_each_of_its_shapes(tiny, tmp_path, monkeypatch):
     seen = set()
     detlab.register_activation("watching")(lambda x: seen.add((x.is_inference(), torch.backends.cudnn.benchmark)) or x)
-    detlab.train(**tiny, act="watching", out=tmp_path)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    detlab.train(**tiny, act="watching", compile=True, out=tmp_path)
     assert {(False, True), (True, False)} <= seen and (True, True) not in seen
 
 
@@ -264,3 +249,20 @@ def test_early_validations_are_at_the_size_being_trained(tiny, tmp_path, monkeyp
     monkeypatch.setattr(validator.Validator, "detections", lambda v, n: sizes.append(v.imgsz) or detections(v, n))
     result = detlab.train(**tiny | {"imgsz": 256, "epochs": 3}, progressive=[[0.4, 0.5]], val_every=1, out=tmp_path)
     assert sizes == [int(row["imgsz"]) for row in rows(result.folder)] == [128, 256, 256]
+
+
+@pytest.mark.parametrize(("loads", "threads"), [([0, 0], 2), ([3, 100], 1), ([55, 50], 1), ([100, 100], 1)])
+def test_threads_auto_counts_the_free_cores(tiny, monkeypatch, loads, threads):
+    monkeypatch.setattr(psutil, "cpu_percent", lambda interval, percpu: loads)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda self: [0, 1], raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert make_plan(load_settings(tiny | {"threads": "auto"})).settings.threads == threads
+
+
+@pytest.mark.slow
+def test_the_default_recipe_learns_bccd(real_data, tmp_path):
+    """Seeds 0 to 2 give an mAP50-95 of 0.39 to 0.44 here."""
+    result = detlab.train(
+        data=real_data / "bccd", epochs=6, imgsz=160, device="cpu", amp="off", plots=False, out=tmp_path
+    )
+    assert result.metrics["AP"] > 0.35

@@ -1,6 +1,7 @@
 """Blocks that change the resolution."""
 
-from typing import Literal
+from contextlib import nullcontext
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,12 @@ from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, reg
 from detlab.models.sites import ActivationFactory
 
 
+def resize(x: Tensor, **options: Any) -> Tensor:
+    """Interpolate in the type of `x`. CUDA's autocast would give fp32, and with it an fp32 concatenation."""
+    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+        return F.interpolate(x, **options)
+
+
 @register_block("Upsample")
 class Upsample(nn.Upsample):
     """Enlarge by `factor`."""
@@ -18,6 +25,9 @@ class Upsample(nn.Upsample):
     def __init__(self, channels: int, factor: Stride = 2, mode: Literal["nearest", "bilinear"] = "nearest") -> None:
         super().__init__(scale_factor=factor, mode=mode)
         self.output = channels, 1 / factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return resize(x, scale_factor=self.scale_factor, mode=self.mode)
 
 
 @register_block("ConvTranspose")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from detlab.models.blocks.registry import Channels, Feature, register_block
+from detlab.models.blocks.resampling import resize
 
 
 @register_block("Identity")
@@ -80,5 +80,5 @@ class CBFuse(nn.Module):
     def forward(self, features: list[Tensor]) -> Tensor:
         total = features[-1]
         for x, start in zip(features, self.starts, strict=False):
-            total = total + F.interpolate(x.narrow(1, start, total.shape[1]), size=total.shape[2:])
+            total = total + resize(x.narrow(1, start, total.shape[1]), size=total.shape[2:])
         return total

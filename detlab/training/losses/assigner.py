@@ -1,4 +1,4 @@
-"""Task-aligned assignment (TOOD): each box picks the anchors that already classify and locate it best."""
+"""Task-aligned assignment (TOOD, arXiv 2108.07755): a box picks the anchors that classify and locate it best."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class TaskAlignedAssigner:
 
     @torch.no_grad()
     def __call__(self, boxes: Tensor, class_logits: Tensor, centres: Tensor, targets: Targets) -> Assignment:
-        """From predicted `boxes` [B, A, 4] and `class_logits` [B, A, C] at the anchors' `centres` [A, 2]."""
+        """Assign anchors, from predicted `boxes` [B, A, 4] and `class_logits` [B, A, C] at `centres` [A, 2]."""
         picks, picked, closest = self._pick(boxes, class_logits, centres, targets)
         order = torch.arange(picks.numel(), device=picks.device)
         anchors, picked = (targets.images[:, None] * len(centres) + picks).flatten(), picked.flatten()
@@ -52,16 +52,20 @@ class TaskAlignedAssigner:
     def _pick(
         self, boxes: Tensor, class_logits: Tensor, centres: Tensor, targets: Targets
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each box's best anchors [T, k], whether they align at all [T, k], and each anchor's closest box [B × A]."""
+        """Return each box's best anchors [T, k], whether they align [T, k], and each anchor's closest box [B × A]."""
         count, device = len(targets.boxes), boxes.device
         planes, (x, y) = boxes.permute(2, 0, 1).contiguous(), centres.T.contiguous()
         reaches = self._reach(targets.boxes)
-        seniority = torch.arange(count - 1, -1, -1, device=device)  # of equal overlaps, the first box wins
+        tie_break = torch.arange(count - 1, -1, -1, device=device)  # of equal overlaps, the first box wins
         closest = torch.zeros(boxes.shape[:2], dtype=torch.long, device=device)
 
         best = []
         rows = max(PAIRS_AT_ONCE.get(device.type, PAIRS_AT_ONCE_ELSEWHERE) // len(centres), 1)
-        for part in (slice(start, start + rows) for start in range(0, count, rows)):
+        # Compiled, no pair's intermediate values are stored, and a loop would tie the graph to one number of boxes.
+        parts = (
+            [slice(None)] if torch.compiler.is_compiling() else [slice(at, at + rows) for at in range(0, count, rows)]
+        )
+        for part in parts:
             images = targets.images[part]
             left, top, right, bottom = reaches[part].T[..., None]
             inside = torch.minimum(torch.minimum(x - left, right - x), torch.minimum(y - top, bottom - y)) > 0
@@ -69,7 +73,7 @@ class TaskAlignedAssigner:
             overlap = torch.where(inside, overlap, 0).clamp(min=0)
             alignment = self._alignment(class_logits[images, :, targets.labels[part]], overlap)
             best.append(alignment.topk(min(self.top_k, len(centres)), sorted=False))
-            bids = (overlap * 2**30).long() * count + seniority[part, None]
+            bids = (overlap * 2**30).long() * count + tie_break[part, None]
             closest.scatter_reduce_(0, images[:, None].expand_as(bids), bids, "amax")
 
         alignments, picks = (torch.cat(parts) for parts in zip(*best, strict=True))
@@ -79,12 +83,12 @@ class TaskAlignedAssigner:
         return class_logits.float().sigmoid().pow(self.alpha) * overlap.pow(self.beta)
 
     def _reach(self, boxes: Tensor) -> Tensor:
-        """[T, 4] where each box's anchors may lie. Padding reaches nothing."""
+        """Return [T, 4]: where each box's anchors may lie. Padding reaches nothing."""
         sides = boxes[:, 2:] - boxes[:, :2]
         margins = (self.least_side - sides).clamp(min=0) / 2 * (sides[:, :1] > 0)
         return torch.cat([boxes[:, :2] - margins, boxes[:, 2:] + margins], dim=1)
 
 
 def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """For each of the non-negative `values`, the largest in its group."""
+    """For each of the non-negative `values`, return the largest in its group."""
     return values.new_zeros(count).scatter_reduce_(0, groups, values, "amax")[groups]

@@ -1,6 +1,5 @@
 """What the training step minimises, and the choice of loss that suits a detector's head."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +13,7 @@ from detlab.models.heads.base import Head
 from detlab.training.losses.anchor_based import AnchorBasedLoss
 from detlab.training.losses.anchor_free import AnchorFreeLoss, EndToEndLoss
 from detlab.training.losses.targets import Targets
+from detlab.utils.compiling import Compiled
 from detlab.utils.errors import DetlabError
 
 
@@ -46,17 +46,17 @@ def loss_for(head: Head, settings: Loss) -> HeadLoss:
 
 
 class DetectionObjective:
-    def __init__(self, model: Detector, settings: Loss, *, compiled: bool = False) -> None:
-        self.model = _compiled(model) if compiled else model
-        self.loss = loss_for(model.head, settings)
+    """The model and its head's loss. They are compiled apart, so that the boxes never recompile the model."""
+
+    def __init__(self, model: Detector, settings: Loss, compiled: bool = False) -> None:
+        self.model, self.loss, self.compiled = model, loss_for(model.head, settings), compiled
         self.terms = self.loss.terms
+        self._forward = Compiled(model, "The model") if compiled else model
+        self._loss = Compiled(self.loss, "The loss") if compiled else self.loss
 
     def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor:
-        return self.loss(self.model(images), targets, progress)
-
-
-def _compiled(model: Detector) -> Callable[[Tensor], Any]:
-    """Once for each image size. What cannot be compiled runs eagerly, and PyTorch logs why."""
-    from torch._dynamo import config
-
-    return config.patch(suppress_errors=True)(torch.compile(model, dynamic=False))
+        if self.compiled:  # one graph serves any number of boxes above 1, which PyTorch would treat apart
+            targets = Targets(*(torch.cat([column, torch.zeros_like(column[:1])]) for column in targets))
+            for column in targets:
+                torch._dynamo.maybe_mark_dynamic(column, 0)
+        return self._loss(self._forward(images), targets, progress)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detlab.training.optimisers import NEWTON_SCHULZ, orthogonalise
+from detlab.training.optimizers import NEWTON_SCHULZ, orthogonalising_factors
 
 
 def newton_schulz(matrix):
@@ -18,16 +18,21 @@ def newton_schulz(matrix):
     return x.float()
 
 
-@given(st.integers(1, 64), st.integers(1, 300), st.integers(1, 64))
-def test_orthogonalise_equals_the_published_iteration(rows, columns, rank):
-    random = torch.Generator().manual_seed(rows)
-    matrix = torch.randn(rows, rank, generator=random) @ torch.randn(rank, columns, generator=random)
-    torch.testing.assert_close(orthogonalise(matrix[None])[0], newton_schulz(matrix), atol=5e-3, rtol=0)
+@given(st.lists(st.tuples(st.integers(1, 64), st.integers(1, 300), st.integers(1, 64)), min_size=1, max_size=4))
+def test_one_batch_of_any_shapes_equals_the_published_iteration(shapes):
+    random = torch.Generator().manual_seed(0)
+    stacks = [
+        torch.randn(2, rows, rank, generator=random) @ torch.randn(2, rank, columns, generator=random)
+        for rows, columns, rank in shapes
+    ]
+    for stack, factors in zip(stacks, orthogonalising_factors(stacks), strict=True):
+        found = factors @ stack if stack.shape[1] <= stack.shape[2] else stack @ factors.mT
+        torch.testing.assert_close(found, torch.stack([*map(newton_schulz, stack)]), atol=5e-3, rtol=0)
 
 
 def run(step, references, updates=3):
     """Give the step and a plain copy of its model the same gradients. `references` steps the copy."""
-    model = step.objective.model
+    model = step.model
     twin = copy.deepcopy(model)
     step_twin = references(twin)
     random = torch.Generator().manual_seed(0)
@@ -37,7 +42,7 @@ def run(step, references, updates=3):
             parameter.grad = gradients[name].copy_(torch.randn(parameter.shape, generator=random)).clone()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), step.settings.clip)
         with torch.no_grad():
-            step._update(*torch.tensor([0.01, 0.01, 0.9]))
+            step.update(torch.tensor([0.01, 0.01, 0.9, 0]))
             step_twin()
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=2e-5, rtol=1e-4)
 

@@ -1,0 +1,40 @@
+"""`torch.compile`, with eager execution as the fallback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from detlab.utils.console import log
+
+MOST_VARIANTS = 4096  # of one function. Each arm and image size of a study is one, and PyTorch's own limit is 8.
+
+
+class Compiled:
+    """Calls `function` as one compiled graph for each input shape. If that fails, it says so once and runs eagerly.
+
+    Dimensions marked with `torch._dynamo.maybe_mark_dynamic` may vary within a graph. `options` are Inductor's.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str, options: dict[str, Any] | None = None) -> None:
+        self.function, self.name = function, name
+        self.failed = False
+        self._compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def __call__(self, *arguments: Any) -> Any:
+        from torch._dynamo import config, exc
+        from torch._functorch import config as autograd_config
+
+        if not self.failed:
+            try:
+                # The backward pass is compiled along with the forward pass, so that it fails before anything has run.
+                with (
+                    config.patch(recompile_limit=MOST_VARIANTS, accumulated_recompile_limit=MOST_VARIANTS),
+                    autograd_config.patch(force_non_lazy_backward_lowering=True),
+                ):
+                    return self._compiled(*arguments)
+            except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+                cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+                log.warning(f"{self.name} cannot be compiled ({cause}). It runs eagerly, which is slower.")
+                self.failed = True
+        return self.function(*arguments)
