@@ -1,9 +1,11 @@
 """Time `predict` and `val` end to end beside Ultralytics: whole processes, on the same weights and images.
 
 python benchmarks/prediction.py DATA [--weights FILE.pt | --model yolov8n] [--imgsz 640] [--repeats 3] [--device cpu]
+    [--works pictures text val] [--copies 10] [--amp off]
 
-The images are DATA's validation split. `--weights` is an Ultralytics checkpoint, which both sides read. Without it the
-network is untrained, with its class biases set so that NMS gets about as much work as a trained one gives it.
+The images are DATA's validation split, each `--copies` times. `--weights` is an Ultralytics checkpoint, which both
+sides read. Without it the network is untrained, with its class biases set so that NMS gets about as much work as a
+trained one gives it. Each run is reported as it ends, and a side that fails does not stop the rest.
 """
 
 import argparse
@@ -21,7 +23,7 @@ import numpy as np
 from peer import go_offline, yolo_copy
 
 CANDIDATES = {0.25: 40, 0.001: 4000}  # scores above each threshold in a 640-pixel image, for an untrained network
-TARGETS = {"cpu": 1.5, "cuda": 2}
+WORKS = {"pictures": "predict, pictures and text", "text": "predict, text only", "val": "val"}
 PEER = """
 import json, sys, torch
 from ultralytics import YOLO
@@ -86,27 +88,38 @@ def works(weights: Path, data: Path, out: Path, options: argparse.Namespace) -> 
         settings |= shared | {"project": str(out)}
         return [sys.executable, "-c", PEER, str(weights), mode, json.dumps(settings)]
 
-    predict = "predict", f"--source={images}", f"--out={out}"
+    predict = "predict", f"--source={images}", f"--out={out}", f"--amp={options.amp}"
     return {
-        "predict, pictures and text": [ours(*predict), peers("predict", source=str(images), save=True, save_txt=True)],
-        "predict, text only": [ours(*predict, "--no-pictures"), peers("predict", source=str(images), save_txt=True)],
+        "pictures": [ours(*predict), peers("predict", source=str(images), save=True, save_txt=True)],
+        "text": [ours(*predict, "--no-pictures"), peers("predict", source=str(images), save_txt=True)],
         "val": [ours("val", f"--data={data}"), peers("val", data=str(data))],
     }
 
 
+def repeat_images(folder: Path, copies: int) -> int:
+    """Link each validation image and its labels under more names, and count the images."""
+    for file in [*folder.glob("images/val/*"), *folder.glob("labels/val/*")]:
+        for copy in range(1, copies):
+            file.with_name(f"{copy}-{file.name}").hardlink_to(file)
+    return len(list(folder.glob("images/val/*")))
+
+
 def run(command: list[str], out: Path) -> tuple[float, float, float]:
-    """Seconds by the clock, CPU seconds, and the peak memory in MiB."""
+    """Seconds by the clock, CPU seconds, and the peak memory in MiB. All are NaN if the command fails."""
     shutil.rmtree(out, ignore_errors=True)
     with tempfile.TemporaryFile("w+") as messages:
         start = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=messages, stderr=messages).pid, 0)
         if status:
             messages.seek(0)
-            sys.exit(messages.read())
+            print(messages.read()[-3000:], flush=True)
+            return (np.nan,) * 3
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def spread(seconds: np.ndarray) -> str:
+    if np.isnan(seconds).any():
+        return "failed"
     return f"{np.median(seconds):.1f} s ({seconds.min():.1f} to {seconds.max():.1f})"
 
 
@@ -119,6 +132,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
+    parser.add_argument("--works", nargs="+", choices=list(WORKS), default=list(WORKS))
+    parser.add_argument("--copies", type=int, default=1)
+    parser.add_argument("--amp", default="auto", help="the precision of detlab's predict")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as apart:  # a child inherits our peak memory
@@ -127,20 +143,19 @@ def main() -> None:
         data = apart.submit(yolo_copy, options.data, scratch / "data").result()
         untrained = options.model, data, options.imgsz, scratch / "untrained.pt"
         weights = options.weights or apart.submit(untrained_weights, *untrained).result()
-        count, target = (
-            len(list(data.parent.glob("images/val/*"))),
-            TARGETS["cpu" if options.device == "cpu" else "cuda"],
-        )
+        count, clock, failed = repeat_images(data.parent, options.copies), int(options.clock == "cpu"), False
         print(f"{options.weights or options.model} on {count:,} images at {options.imgsz} px, {options.clock} time.\n")
-        print(f"| Work | detlab | Ultralytics | Speed (target {target}×) | Peak MiB |\n|---|---|---|---|---|")
-        for work, commands in works(weights, data, out, options).items():
-            runs = np.array([[run(command, out) for command in commands] for _ in range(options.repeats)])
-            (ours, peer), memory = runs[..., int(options.clock == "cpu")].T, runs[..., 2].max(axis=0)
-            ratio = np.median(peer) / np.median(ours)
-            print(
-                f"| {work} | {spread(ours)} | {spread(peer)} | {ratio:.2f}× | {memory[0]:.0f}, {memory[1]:.0f} |",
-                flush=True,
-            )
+        print("| Work | detlab | Ultralytics | Speed | Peak MiB |\n|---|---|---|---|---|", flush=True)
+        for work in options.works:
+            runs = np.zeros((options.repeats, 2, 3))
+            for repeat, side in np.ndindex(runs.shape[:2]):
+                runs[repeat, side] = run(works(weights, data, out, options)[work][side], out)
+                print(f"{work}, {('detlab', 'Ultralytics')[side]}: {runs[repeat, side, clock]:.1f} s", file=sys.stderr)
+            (ours, peer), memory = runs[..., clock].T, runs[..., 2].max(axis=0)
+            ratio, peaks = np.median(peer) / np.median(ours), f"{memory[0]:.0f}, {memory[1]:.0f}"
+            print(f"| {WORKS[work]} | {spread(ours)} | {spread(peer)} | {ratio:.2f}× | {peaks} |", flush=True)
+            failed |= bool(np.isnan(runs).any())
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

@@ -2,23 +2,27 @@
 
 from pathlib import Path
 
+import torch
+
 from detlab.api.loading import load
 from detlab.deploy import require_onnx
-from detlab.evaluation.inference import Network, TorchNetwork
+from detlab.evaluation.inference import Network, TorchNetwork, gpu_runner
 from detlab.models.detector import Detector
 from detlab.models.weights import transfer
 from detlab.utils.console import log
-from detlab.utils.devices import choose_device
+from detlab.utils.devices import choose_device, choose_precision
 from detlab.utils.errors import DetlabError
 
 DEFAULT_IMGSZ = 640  # for weights that do not say what they were trained at
 
 
-def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None) -> Network:
-    """With `act`, the weights run under other activations than their own."""
+def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None, amp: str = "off") -> Network:
+    """With `act`, the weights run under other activations than their own. An ONNX file keeps its own precision."""
     if weights.suffix.lower() == ".onnx":
         return _open_onnx(weights, device, act)
-    chosen, model = choose_device(device), load(weights)
+    chosen = choose_device(device)
+    warming = gpu_runner(chosen).submit(_warm_up, chosen) if chosen.type == "cuda" else None
+    model = load(weights)
     if act:
         changed = Detector(model.spec.changed(act=act))
         changed.class_names, changed.imgsz = model.class_names, model.imgsz
@@ -26,7 +30,17 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
         if changed.site_activations() != model.site_activations():
             log.warning(f"{weights} was not trained with {act}, so expect a loss. `detlab swap` recovers most of it.")
         model = changed
-    return TorchNetwork(model, chosen)
+    network = TorchNetwork(model, chosen, choose_precision(amp, chosen))
+    if warming:
+        warming.result()
+    return network
+
+
+def _warm_up(device: torch.device) -> None:
+    """Start CUDA, cuDNN and cuBLAS, which can be done while the weights are read."""
+    x = torch.zeros(8, 8, 3, 3, device=device)
+    torch.conv2d(x, x)
+    torch.mm(x[0, 0], x[0, 0])
 
 
 def _open_onnx(path: Path, device: str | int, act: str | None) -> Network:

@@ -14,7 +14,7 @@ from detlab.api.networks import DEFAULT_IMGSZ, open_network
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy.prediction import Prediction, predictions, printable
-from detlab.deploy.sources import Frame, Item, Source, count_frames, find_items, frames_of
+from detlab.deploy.sources import Frame, Item, Source, count_frames, find_items
 from detlab.evaluation.inference import default_batch
 from detlab.evaluation.postprocess import Thresholds
 from detlab.utils.console import log, progress_bar
@@ -49,13 +49,14 @@ class Predictor:
         imgsz: int | None = None,
         conf: float = 0.25,
         iou: float = 0.7,
-        max_detections: int = 1000,
+        max_detections: int | None = None,
         batch: int | None = None,
         device: str | int = "auto",
+        amp: str = "auto",
     ) -> None:
         limits = {"conf": conf, "iou": iou, "max_detections": max_detections, "multi_label": False}
         self.thresholds = Thresholds.parse(limits)
-        self.network = open_network(Path(weights), device)
+        self.network = open_network(Path(weights), device, amp=amp)
         sizes = _Sizes.parse(
             {"imgsz": (self.network.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz, "batch": batch}
         )
@@ -73,16 +74,7 @@ class Predictor:
     def _run(
         self, items: Iterable[Item], on_error: Callable[[DetlabError], None]
     ) -> Iterator[tuple[Frame, Prediction]]:
-        frames = frames_of(items, on_error)
-        return predictions(
-            self.network,
-            frames,
-            self.thresholds,
-            imgsz=self.imgsz,
-            batch=self.batch,
-            workers=THREADS,
-            on_error=on_error,
-        )
+        return predictions(self.network, items, self.thresholds, imgsz=self.imgsz, batch=self.batch, on_error=on_error)
 
 
 def predict(
@@ -92,9 +84,10 @@ def predict(
     imgsz: int | None = None,
     conf: float = 0.25,
     iou: float = 0.7,
-    max_detections: int = 1000,
+    max_detections: int | None = None,
     batch: int | None = None,
     device: str | int = "auto",
+    amp: str = "auto",
     out: str | Path | Literal[True] | None = None,
     pictures: bool = True,
     save_conf: bool = False,
@@ -107,7 +100,7 @@ def predict(
     """
     started, items = time.time(), find_items(source)
     predictor = Predictor(
-        weights, imgsz=imgsz, conf=conf, iou=iou, max_detections=max_detections, batch=batch, device=device
+        weights, imgsz=imgsz, conf=conf, iou=iou, max_detections=max_detections, batch=batch, device=device, amp=amp
     )
     folder = new_folder("predict") if out is True else Path(out) if out else None
     kept, unreadable, images, total = [], [], 0, count_frames(items)

@@ -1,12 +1,15 @@
 """The `detlab` command. Each subcommand is imported when it is used, so that `--help` is quick."""
 
 import atexit
+import ctypes
 import gc
 import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -31,6 +34,10 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake of the user's, 128 + N after signal N."""
     atexit.register(gc.freeze)  # or Python spends half a second collecting the objects of torch on its way out
+    gc.set_threshold(50_000)  # and a tenth of the time of importing torch on collecting among its new objects
+    words = sys.argv[1:] if arguments is None else []
+    if {"predict", "val"} & set(words[:1]) and not any(word.endswith(("cpu", "--help")) for word in words):
+        threading.Thread(target=_start_cuda_driver).start()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a user's names
     app = App(
@@ -58,3 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _start_cuda_driver() -> None:
+    """Start NVIDIA's driver, if there is one, while torch is being imported. It takes no memory on any GPU."""
+    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # torch would set this too late for the driver to see it
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -19,9 +19,10 @@ def predict(
     imgsz: Annotated[int | None, Parameter(alias=("--img", "--img-size"))] = None,
     conf: Annotated[float, Parameter(alias="--conf-thres")] = 0.25,
     iou: Annotated[float, Parameter(alias="--iou-thres")] = 0.7,
-    max_detections: Annotated[int, Parameter(alias="--max-det")] = 1000,
+    max_detections: Annotated[int | None, Parameter(alias="--max-det")] = None,
     batch: Annotated[int | None, Parameter(alias="--batch-size")] = None,
     device: str = "auto",
+    amp: Literal["auto", "bf16", "fp16", "off"] = "auto",
     out: Path | None = None,
     no_pictures: bool = False,
     save_conf: bool = False,
@@ -40,6 +41,7 @@ def predict(
         max_detections: The most objects in one image.
         batch: Images in a batch (by the device and the size).
         device: cpu, cuda, or a GPU's number.
+        amp: The precision. auto is 16 bits where the hardware computes in them; off is fp32.
         out: The folder for predictions.json, labels/ and pictures/ (a new one under runs/).
         no_pictures: Write no annotated pictures or videos.
         save_conf: End each line of YOLO text with the score.

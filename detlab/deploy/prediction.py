@@ -1,20 +1,21 @@
 """Frames in, predictions out, in the same order and with only a few frames in memory."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.deploy.sources import Frame
-from detlab.evaluation.inference import Network, Picture, detect
-from detlab.evaluation.postprocess import Found, Thresholds
+from detlab.deploy.sources import Frame, Item, count_frames, frames_of
+from detlab.evaluation.inference import Network, detect
+from detlab.evaluation.postprocess import Thresholds
 from detlab.utils.errors import DetlabError
+from detlab.utils.threads import THREADS
+
+MIXED_WINDOW = 16  # the batches within which a GPU gathers images of one shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,43 +53,29 @@ def printable(text: str) -> str:
 
 def predictions(
     network: Network,
-    frames: Iterator[Frame],
+    items: Iterable[Item],
     thresholds: Thresholds,
     *,
     imgsz: int,
     batch: int,
-    workers: int,
     on_error: Callable[[DetlabError], None],
-) -> Iterator[tuple[Frame, Prediction]]:
-    """One batch is decoded while the one before it runs. A frame that cannot be read goes to `on_error`."""
+) -> Generator[tuple[Frame, Prediction], None, None]:
+    """Each frame of `items` with what is found in it. A file that cannot be read goes to `on_error`."""
     names = network.class_names or tuple(map(str, range(network.classes)))
-    with ThreadPoolExecutor(workers) as threads:
-
-        def start_reading() -> dict[Frame, Future[Picture]]:
-            return {frame: threads.submit(frame.picture, imgsz) for frame in islice(frames, batch)}
-
-        coming = start_reading()
-        while coming:
-            pictures: dict[Frame, Picture] = {}
-            for frame, reading in coming.items():
-                try:
-                    pictures[frame] = reading.result()
-                except DetlabError as error:
-                    on_error(error)
-            coming = start_reading()
-
-            by_size = defaultdict(list)
-            for frame, picture in pictures.items():
-                by_size[network.padded_size(*picture.pixels.shape[1::-1])].append(frame)
-            found: dict[Frame, Found] = {}
-            for alike in by_size.values():
-                found.update(
-                    zip(alike, detect(network, [pictures[f] for f in alike], thresholds, threads), strict=True)
-                )
-
-            for frame, picture in pictures.items():
-                classes = tuple(names[label] for label in found[frame].labels)
-                yield (
-                    frame,
-                    Prediction(frame.file, frame.index, frame.name, picture.original_size, *found[frame], classes),
-                )
+    count = count_frames(items)
+    mixed = count and network.device.type == "cuda" and not any(item.is_video for item in items)
+    results = detect(
+        network,
+        frames_of(items, on_error),
+        lambda frame: frame.picture(imgsz),
+        thresholds,
+        count=count,
+        batch=batch,
+        workers=THREADS,
+        window=MIXED_WINDOW if mixed else 1,
+        on_error=on_error,
+    )
+    with closing(results):
+        for frame, size, found in results:
+            classes = tuple(names[label] for label in found.labels.tolist())
+            yield frame, Prediction(frame.file, frame.index, frame.name, size, *found, classes)

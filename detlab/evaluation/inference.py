@@ -1,9 +1,18 @@
-"""From pictures to detections in their own pixels. `val`, `predict` and training's validation all go this way."""
+"""From pictures to detections in their own pixels. `val`, `predict` and training's validation all go this way.
 
+Three kinds of thread work at once. Workers decode images. The caller's thread gathers pictures of one shape into
+batches, and takes the results. Runners put batches through the network and NMS: one for a GPU, several for a CPU.
+"""
+
+import functools
 import math
-from collections.abc import Sequence
-from concurrent.futures import Executor
-from typing import NamedTuple, Protocol
+import re
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +20,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detlab.data.pool import GREY
-from detlab.evaluation.postprocess import Found, Thresholds, candidates, select
+from detlab.evaluation.postprocess import Found, Thresholds, load_nms, select
+from detlab.models.accelerated import AcceleratedDetector, above
 from detlab.models.detector import Detector
-from detlab.utils.devices import upload
+from detlab.utils.devices import PRECISIONS
+from detlab.utils.errors import DetlabError
+
+Job = TypeVar("Job")
+MOST_RUNNERS = 8  # on a CPU; more would wait for Python's lock
+# cuDNN takes far longer to plan for a new shape than to run it. So a batch on a GPU is filled up to the full size,
+# which leaves one plan for each shape, and one that holds less than this share of it runs on PyTorch's own kernels.
+LEAST_SHARE_FOR_CUDNN = 0.25
+NO_MEMORY = re.compile("out of memory|(can't|failed to|cannot) allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
 
 class Network(Protocol):
@@ -32,19 +50,18 @@ class Network(Protocol):
 
 
 class TorchNetwork:
-    """A detector's weights as they are now, fused, in fp32."""
+    """A fused copy of a detector's weights as they are now. `precision` is `off` for fp32, `bf16` or `fp16`."""
 
-    def __init__(self, model: Detector, device: torch.device) -> None:
-        self.model = model.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def __init__(self, model: Detector, device: torch.device, precision: str = "off") -> None:
+        self.model = AcceleratedDetector(model, device, PRECISIONS[precision])
         self.classes, self.class_names, self.imgsz = model.spec.classes, model.class_names, model.imgsz
-        self.nms_free, self.device = model.head.nms_free, device
+        self.nms_free, self.device, self.stride = model.head.nms_free, device, model.stride
 
     def padded_size(self, width: int, height: int) -> tuple[int, int]:
-        stride = self.model.stride
-        return math.ceil(width / stride) * stride, math.ceil(height / stride) * stride
+        return width + -width % self.stride, height + -height % self.stride
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.decode(self.model(images))
+        return self.model.dense(images)
 
 
 class Picture(NamedTuple):
@@ -52,8 +69,15 @@ class Picture(NamedTuple):
     original_size: tuple[int, int]  # width and height
 
 
+@dataclass(eq=False)
+class _Batch:
+    size: tuple[int, int]  # the padded width and height of each picture
+    pictures: list[Picture] = field(default_factory=list)
+    found: Future[list[Found]] | None = None  # once it has been started
+
+
 def default_batch(device: torch.device, imgsz: int) -> int:
-    """Enough pixels to fill a GPU, or few enough to stay in a CPU's cache."""
+    """The number of images that fills a GPU, or that stays in a CPU's cache."""
     return min(max((32 if device.type == "cuda" else 1) * 640**2 // imgsz**2, 1), 128)
 
 
@@ -61,22 +85,184 @@ def letterbox(
     pictures: Sequence[Picture], size: tuple[int, int], device: torch.device
 ) -> tuple[Tensor, NDArray[np.int64]]:
     """A batch [B, 3, H, W] in 0..1 with each picture centred on grey, and their top left corners [B, 2]."""
-    canvases = np.full((len(pictures), size[1], size[0], 3), GREY, np.uint8)
-    corners = (size - np.array([picture.pixels.shape[1::-1] for picture in pictures])) // 2
-    for canvas, (pixels, _), (left, top) in zip(canvases, pictures, corners, strict=True):
-        canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-    return upload(canvases, device).permute(0, 3, 1, 2).float().div_(255), corners
+    canvases, corners = _paste(pictures, size, pinned=device.type == "cuda")
+    return _as_images(canvases, device), corners
+
+
+def detect(
+    network: Network,
+    jobs: Iterable[Job],
+    read: Callable[[Job], Picture],
+    thresholds: Thresholds,
+    *,
+    count: int | None,
+    batch: int,
+    workers: int,
+    window: int = 1,
+    on_error: Callable[[DetlabError], None] | None = None,
+) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
+    """Each job with its image's size and detections, in order. One that cannot be read goes to `on_error`, if given.
+
+    A picture waits for others of its shape for at most `window` batches. `count` is about the number of jobs, or
+    None for a live source, which is read only two batches ahead. No batch, and so no result, depends on timing.
+    """
+    live = count is None
+    batch = min(batch, count or batch)
+    gpu, filling = network.device.type == "cuda", dict[tuple[int, int], _Batch]()
+    batches = math.ceil((count or 1) / batch)
+    stream = torch.cuda.current_stream(network.device) if gpu else None
+    running: deque[Future[list[Found]]] = deque()
+    load_nms()
+
+    def start(group: _Batch) -> None:
+        if group.found is None:
+            del filling[group.size]
+            canvases, corners = _paste(group.pictures, group.size, pinned=gpu)
+            sizes = np.array([[each.pixels.shape[1::-1], each.original_size] for each in group.pictures])
+            group.found = runner.submit(_run, network, canvases, corners, sizes, thresholds, batch, stream)
+            group.pictures.clear()
+            running.append(group.found)
+            while running and running[0].done():
+                running.popleft()
+
+    def grouped() -> Iterator[tuple[Job, tuple[int, int], _Batch, int]]:
+        readings = ((job, decoders.submit(read, job)) for job in jobs)
+        for job, reading in _ahead(readings, batch if live else max(2 * batch, 2 * workers)):
+            if on_error and isinstance(error := reading.exception(), DetlabError):
+                on_error(error)
+                continue
+            picture = reading.result()
+            size = network.padded_size(*picture.pixels.shape[1::-1])
+            group = filling.setdefault(size, _Batch(size))
+            group.pictures.append(picture)
+            row = len(group.pictures) - 1
+            if row + 1 == batch:
+                start(group)
+            yield job, picture.original_size, group, row
+
+    def started() -> Iterator[tuple[Job, tuple[int, int], _Batch, int]]:
+        for entry in _ahead(grouped(), window * batch - 1):
+            start(entry[2])
+            yield entry
+
+    with ExitStack() as stack:
+        stack.enter_context(_naming_memory_errors(network.device, batch))
+        decoders = stack.enter_context(ThreadPoolExecutor(workers))
+        runner, runners = stack.enter_context(_runners(network, batches))
+        stack.callback(lambda: wait([future for future in running if not future.cancel()]))
+        stack.callback(decoders.shutdown, cancel_futures=True)
+        for job, size, group, row in _ahead(started(), 0 if live else 2 * runners * batch):
+            assert group.found
+            yield job, size, group.found.result()[row]
+
+
+@functools.cache
+def gpu_runner(device: torch.device) -> Executor:
+    """The thread that feeds a GPU. It lasts as long as the process, since cuDNN keeps its plans for each thread."""
+    return ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device.index or 0,))
+
+
+@contextmanager
+def exact_kernels(*, cudnn: bool = True) -> Iterator[None]:
+    """Inside, fp32 on a GPU is not rounded to TF32, and cuDNN does not time its kernels on each new shape."""
+    backends: Any = torch.backends
+    settings = [
+        (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (backends.cuda.matmul, "fp32_precision", "ieee"),
+        (backends.cudnn, "benchmark", False),
+        (backends.cudnn, "enabled", cudnn and backends.cudnn.enabled),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in settings:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def _naming_memory_errors(device: torch.device, batch: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Apart from CUDA's allocator, PyTorch, OpenCV and ONNX Runtime tell this only by the words of their errors.
+        if isinstance(error, DetlabError) or not (isinstance(error, MemoryError) or NO_MEMORY.search(str(error))):
+            raise
+        remedy = f"a --batch below {batch}, or a smaller --imgsz" if batch > 1 else "a smaller --imgsz"
+        raise DetlabError(f"Out of memory on {device}. Give {remedy}, or stop other programs that use it.") from error
+
+
+@contextmanager
+def _runners(network: Network, batches: int) -> Iterator[tuple[Executor, int]]:
+    """Threads to run batches on, and their number. A batch on each core is faster than all cores on one batch."""
+    if network.device.type == "cuda":
+        yield gpu_runner(network.device), 1
+        return
+    cores = torch.get_num_threads()
+    most = min(batches, MOST_RUNNERS) if isinstance(network, TorchNetwork) else 1  # ONNX Runtime has its own threads
+    threads = math.ceil(cores / max(most, 1))
+
+    def take_threads() -> None:
+        torch.get_num_threads()  # torch sets a thread's count at its first use, which would undo the next line
+        torch.set_num_threads(threads)
+
+    try:
+        with ThreadPoolExecutor(cores // threads, initializer=take_threads) as runner:
+            yield runner, cores // threads
+    finally:
+        torch.set_num_threads(cores)  # the count that new threads start from
 
 
 @torch.inference_mode()
-def detect(network: Network, pictures: Sequence[Picture], thresholds: Thresholds, threads: Executor) -> list[Found]:
-    """The detections of each picture. All of them must have the same padded size."""
-    images, corners = letterbox(pictures, network.padded_size(*pictures[0].pixels.shape[1::-1]), network.device)
+def _run(
+    network: Network,
+    canvases: Tensor,
+    corners: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    thresholds: Thresholds,
+    batch: int,
+    stream: torch.cuda.Stream | None,
+) -> list[Found]:
+    """The detections on `canvases` [B, H, W, 3]. `sizes` [B, 2, 2] holds each picture's size and its original's."""
+    count, planned = len(canvases), len(canvases) >= LEAST_SHARE_FOR_CUDNN * batch
+    with ExitStack() as stack:
+        if stream is not None:
+            stack.enter_context(torch.cuda.stream(stream))
+            stack.enter_context(exact_kernels(cudnn=planned))
+        images = _as_images(canvases, network.device)
+        if stream is not None and planned and count < batch:
+            full = torch.cat([images, images.new_zeros(batch - count, *images.shape[1:])])
+            candidates = above(*(output[:count] for output in network(full)), thresholds.conf)
+        elif isinstance(network, TorchNetwork):
+            candidates = network.model.candidates(images, thresholds.conf)
+        else:
+            candidates = above(*network(images), thresholds.conf)
+        selected = select(candidates, count, thresholds, suppress=not network.nms_free)
+    for found, corner, (fitted, original) in zip(selected, corners, sizes, strict=True):
+        points = found.boxes.reshape(-1, 2, 2)
+        points[:] = ((points - corner) * (original / fitted)).clip(0, original)
+    return selected
 
-    def finish(found: Found, picture: Picture, corner: NDArray[np.int64]) -> Found:
-        found = select(found, thresholds, suppress=not network.nms_free)
-        scale = np.divide(picture.original_size, picture.pixels.shape[1::-1])
-        boxes = ((found.boxes.reshape(-1, 2, 2) - corner) * scale).clip(0, picture.original_size)
-        return found._replace(boxes=boxes.reshape(-1, 4))
 
-    return list(threads.map(finish, candidates(*network(images), thresholds), pictures, corners))
+def _paste(pictures: Sequence[Picture], size: tuple[int, int], *, pinned: bool) -> tuple[Tensor, NDArray[np.int64]]:
+    canvases = torch.empty(len(pictures), size[1], size[0], 3, dtype=torch.uint8, pin_memory=pinned)
+    corners = (size - np.array([picture.pixels.shape[1::-1] for picture in pictures])) // 2
+    for canvas, (pixels, _), (left, top) in zip(canvases.numpy(), pictures, corners, strict=True):
+        if pixels.shape != canvas.shape:
+            canvas.fill(GREY)
+        canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return canvases, corners
+
+
+def _as_images(canvases: Tensor, device: torch.device) -> Tensor:
+    return canvases.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(255)
+
+
+def _ahead(items: Iterable[Job], count: int) -> Iterator[Job]:
+    """The same items, each given out only once `count` later ones have been taken from `items`."""
+    held: deque[Job] = deque()
+    for item in items:
+        held.append(item)
+        if len(held) > count:
+            yield held.popleft()
+    while held:
+        yield held.popleft()

@@ -1,17 +1,26 @@
-"""From a network's dense boxes and scores to each image's detections."""
+"""From a batch's candidates to each image's detections. All of it runs on the device that holds the candidates."""
 
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from detlab.cfg.schema import Schema
+from detlab.models.accelerated import Candidates
 
-MOST_CANDIDATES = 30_000  # that NMS looks at, unless `max_detections` calls for more
+MOST_CANDIDATES = 30_000  # that NMS looks at in an image, unless `max_detections` calls for more
+# The boxes in one call of NMS. Its work grows with their square, but on a GPU each call also waits for the device.
+NMS_CHUNK = {"cpu": 256, "cuda": 8192}
 
 
 class Thresholds(Schema):
@@ -19,7 +28,8 @@ class Thresholds(Schema):
     """The score that a detection must exceed."""
     iou: float = Field(default=0.7, ge=0, le=1)
     """The overlap above which the weaker of two boxes of a class is suppressed."""
-    max_detections: int = Field(default=300, ge=1)
+    max_detections: int | None = Field(default=300, ge=1)
+    """The most detections in one image. None keeps them all."""
     multi_label: bool = True
     """Whether one box may be reported for several classes."""
 
@@ -32,44 +42,73 @@ class Found(NamedTuple):
     labels: NDArray[np.int64]  # [K]
 
 
-def candidates(boxes: Tensor, scores: Tensor, thresholds: Thresholds) -> list[Found]:
-    """What is above the confidence threshold in `boxes` [B, A, 4] and `scores` [B, A, C], on the host and unsorted."""
-    best = scores.amax(dim=-1)
-    images, anchors = ((best > thresholds.conf) & boxes.sum(dim=-1).isfinite()).nonzero(as_tuple=True)
-    boxes, scores = boxes[images, anchors], scores[images, anchors]
-    passed = scores > thresholds.conf if thresholds.multi_label else scores == best[images, anchors, None]
-    rows, labels = passed.nonzero(as_tuple=True)
-    columns = [column.cpu().numpy() for column in (boxes[rows], scores[rows, labels], labels)]
-    starts = np.searchsorted(images[rows].cpu().numpy(), np.arange(len(best) + 1))
-    return [Found(*(column[start:stop] for column in columns)) for start, stop in pairwise(starts)]
+def select(candidates: Candidates, images: int, thresholds: Thresholds, *, suppress: bool) -> list[Found]:
+    """The best detections in each of a batch's `images`, after greedy NMS within each class if `suppress`.
 
-
-def select(found: Found, thresholds: Thresholds, *, suppress: bool) -> Found:
-    """The best of an image's candidates, after greedy non-maximum suppression within each class if `suppress`.
-
-    A box is only ever suppressed by a better one, so once the best few leave enough, the rest cannot matter.
+    Of equal scores, the earlier anchor comes first. Only the detections that are kept go to the host.
     """
-    most = thresholds.max_detections
-    limit = min(len(found.scores), max(MOST_CANDIDATES, 30 * most))
-    looked_at = 3 * most if suppress else most
-    while True:
-        kept = _best(found.scores, min(looked_at, limit))
-        if suppress and len(kept):
-            kept = kept[_survivors(found.boxes[kept], found.labels[kept], thresholds.iou)]
-        if len(kept) >= most or looked_at >= limit:
-            kept = kept[:most]
-            return Found(found.boxes[kept].astype(float), found.scores[kept].astype(float), found.labels[kept])
-        looked_at *= 3
+    owners, boxes, scores, labels = _ranked(candidates, thresholds)
+    classes, most = candidates.scores.shape[1], thresholds.max_detections or len(scores)
+    limit = max(MOST_CANDIDATES, 30 * most)
+    rank, kept = _rank_within(owners), torch.zeros_like(owners, dtype=torch.bool)
+
+    # A box is only ever suppressed by a better one, so once an image's best few leave enough, the rest cannot matter.
+    looked_at, rows = 3 * most, (rank < (3 * most if suppress else most)).nonzero()[:, 0]
+    while suppress and len(rows):
+        kept.index_fill_(0, rows[_survivors(boxes[rows], owners[rows] * classes + labels[rows], thresholds.iou)], True)
+        counts = owners.new_zeros(images).index_add_(0, owners, kept.long())
+        unfinished = torch.zeros_like(counts).index_add_(0, owners, ((rank >= looked_at) & (rank < limit)).long())
+        looked_at = min(3 * looked_at, limit)
+        rows = (((counts < most) & (unfinished > 0))[owners] & (rank < looked_at)).nonzero()[:, 0]
+    if suppress:
+        rows = kept.nonzero()[:, 0]
+        rows = rows[_rank_within(owners[rows]) < most]
+
+    columns = boxes[rows], scores[rows, None], labels[rows, None], owners[rows, None]
+    table = torch.cat([column.double() for column in columns], dim=1).cpu().numpy()
+    parts = (table[start:stop] for start, stop in pairwise(np.searchsorted(table[:, 6], np.arange(images + 1))))
+    return [Found(part[:, :4].copy(), part[:, 4].copy(), part[:, 5].astype(np.int64)) for part in parts]
 
 
-def _best(scores: NDArray[np.float64], count: int) -> NDArray[np.int64]:
-    """The rows of the `count` highest scores, best first. Of equal ones, the earlier comes first."""
-    rows = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else np.arange(0)
-    return rows[np.argsort(-scores[rows], kind="stable")[:count]]
+def _ranked(candidates: Candidates, thresholds: Thresholds) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The image, box, score and class of each finite box and class above `conf`: image by image, best first."""
+    owners, boxes, scores = candidates
+    finite = boxes.sum(dim=1).isfinite()
+    if thresholds.multi_label:
+        rows, labels = ((scores > thresholds.conf) & finite[:, None]).nonzero(as_tuple=True)
+    else:
+        rows = finite.nonzero()[:, 0]
+        labels = scores.argmax(dim=1)[rows]
+    order = scores[rows, labels].argsort(descending=True, stable=True)
+    order = order[owners[rows[order]].argsort(stable=True)]
+    rows, labels = rows[order], labels[order]
+    return owners[rows], boxes[rows], scores[rows, labels], labels
 
 
-def _survivors(boxes: NDArray[np.float64], labels: NDArray[np.int64], iou: float) -> NDArray[np.int64]:
-    """The rows that NMS keeps, of boxes that are sorted best first."""
-    corners = boxes[:, :2] + labels[:, None] * (float(np.ptp(boxes)) + 1)  # classes are moved apart, and never meet
-    rectangles = np.hstack([corners, boxes[:, 2:] - boxes[:, :2]]).tolist()
-    return np.asarray(cv2.dnn.NMSBoxes(rectangles, list(range(len(boxes), 0, -1)), 0, iou))
+def _rank_within(groups: Tensor) -> Tensor:
+    """The place of each element among the equal ones of sorted `groups` [N]."""
+    return torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
+
+
+def _survivors(boxes: Tensor, groups: Tensor, iou: float) -> Tensor:
+    """The rows that NMS keeps within each group, of `boxes` [N, 4] whose groups are each ordered best first."""
+    groups, order = groups.sort(stable=True)
+    boxes = boxes[order].double()  # in fp32, moving them apart would round their corners
+    boxes += groups[:, None] * (boxes.max() - boxes.min() + 1)  # so that boxes of two groups never meet
+    priorities = torch.arange(len(boxes), 0, -1, device=boxes.device, dtype=torch.float64)
+    cuts = torch.searchsorted(groups, groups[:: NMS_CHUNK[boxes.device.type]].contiguous()).tolist()
+    chunks = pairwise(sorted({*cuts, len(boxes)}))  # each holds whole groups
+    nms = load_nms()
+    return order[torch.cat([start + nms(boxes[start:stop], priorities[start:stop], iou) for start, stop in chunks])]
+
+
+@functools.cache
+def load_nms() -> Callable[[Tensor, Tensor, float], Tensor]:
+    """torchvision's NMS. Its compiled library loads in milliseconds, where importing the package takes a second."""
+    spec = find_spec("torchvision")
+    for library in Path(spec.origin).parent.glob("_C*") if spec and spec.origin else ():
+        if library.suffix in EXTENSION_SUFFIXES:
+            torch.ops.load_library(library)
+    if not hasattr(torch.ops.torchvision, "nms"):
+        import_module("torchvision")
+    return torch.ops.torchvision.nms

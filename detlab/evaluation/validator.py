@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from detlab.evaluation.records import Detections, GroundTruth
 from detlab.utils import ranks
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import cache_budget, timing_kernels
+from detlab.utils.devices import cache_budget
 from detlab.utils.errors import DetlabError
 
 
@@ -36,7 +36,7 @@ class Validator:
         self.dataset, self.imgsz, self.workers = dataset, imgsz, max(workers, 1)
         self.truth = GroundTruth.from_dataset(dataset)
         thresholds = thresholds or Thresholds()
-        room = max(thresholds.max_detections, 2 * int(np.diff(dataset.offsets).max()))
+        room = max(thresholds.max_detections or 0, 2 * int(np.diff(dataset.offsets).max()))
         self.thresholds = thresholds.model_copy(update={"max_detections": room})
         keep = keep and pool_bytes(len(dataset), imgsz) <= cache_budget(torch.device("cpu")) // 2
         read = functools.partial(_read_picture, dataset, imgsz)  # a cached method would outlive the validator
@@ -45,14 +45,17 @@ class Validator:
     def detections(self, network: Network, batch: int | None = None) -> Detections:
         """Several ranks share out the batches of one process, and each gets all the detections."""
         labels = match_classes(network, self.dataset)
-        batches = self._batches(network, batch or default_batch(network.device, self.imgsz))[ranks.mine()]
+        batch = batch or default_batch(network.device, self.imgsz)
+        batches = self._batches(network, batch)[ranks.mine()]
+        images = [image for group in batches for image in group]
         found: dict[int, Found] = {}
-        with ThreadPoolExecutor(self.workers) as threads, timing_kernels(False), progress_bar("Validating") as show:
-            coming = threads.map(self._picture, batches[0] if batches else [])
-            for done, (images, following) in enumerate(zip(batches, [*batches[1:], []], strict=False), start=1):
-                pictures, coming = list(coming), threads.map(self._picture, following)
-                found.update(zip(images, detect(network, pictures, self.thresholds, threads), strict=True))
-                show(done / len(batches))
+        results = detect(
+            network, images, self._picture, self.thresholds, count=len(images), batch=batch, workers=self.workers
+        )
+        with closing(results), progress_bar("Validating") as show:
+            for image, _, boxes in results:
+                found[image] = boxes
+                show(len(found) / len(images))
         found = {image: boxes for part in ranks.gather(found) for image, boxes in part.items()}
 
         ordered = [found[image] for image in range(len(self.dataset))]
