@@ -30,7 +30,9 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
         if changed.site_activations() != model.site_activations():
             log.warning(f"{weights} was not trained with {act}, so expect a loss. `detlab swap` recovers most of it.")
         model = changed
-    network = TorchNetwork(model, chosen, choose_precision(amp, chosen))
+    # fp16 rounds eight times finer than bf16, whose range only gradients need, and a GPU is as fast in either.
+    precision = "fp16" if amp == "auto" and chosen.type == "cuda" else choose_precision(amp, chosen)
+    network = TorchNetwork(model, chosen, precision)
     if warming:
         warming.result()
     return network

@@ -1,5 +1,6 @@
 """A copy of a detector that is rewritten for fast inference, and gives the same detections."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,6 +15,7 @@ from detlab.models.sites import Site
 
 IN_PLACE = nn.SiLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.ELU, nn.Mish
 POINTWISE = (*IN_PLACE, nn.GELU, nn.PReLU)
+ONE_DNN_ACTIVATIONS: dict[type, str] = {nn.SiLU: "swish", nn.ReLU: "relu", nn.Hardswish: "hardswish"}
 
 
 class Candidates(NamedTuple):
@@ -46,14 +48,17 @@ class AcceleratedDetector:
         self.branches = _sparse_branches(self.head) if device.type == "cpu" else None
 
         exact = {*self.head.outputs(), *(self.branches[0].modules() if self.branches else ())}
-        for module in self.body.modules():
-            if isinstance(module, Conv) and isinstance(module.act, Site) and type(module.act.function) in IN_PLACE:
-                cast(Any, module.act.function).inplace = True
-            if isinstance(module, nn.Conv2d) and dtype != torch.float32:
+        one_dnn = device.type == "cpu" and dtype == torch.bfloat16 and _one_dnn_has_bf16()
+        for module in list(self.body.modules()):
+            if type(module) is Conv and type(_function_of(module)) in IN_PLACE:
+                cast(Any, _function_of(module)).inplace = True
+            if type(module) is Conv and one_dnn and module not in exact:
+                module.forward = one_dnn_forward(module, dtype)  # type: ignore[method-assign, assignment]
+            elif isinstance(module, nn.Conv2d) and dtype != torch.float32:
                 if module in exact:
                     _run_in_fp32(module)
                 else:
-                    module.to(dtype)  # once, where autocast would do so for every batch
+                    module.weight.data = module.weight.to(dtype)  # once, where autocast would do so for every batch
         self.body.model[-1] = nn.Identity()  # so that the body gives the head's feature maps
 
     def dense(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,6 +90,29 @@ class AcceleratedDetector:
     def _autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
+
+
+def one_dnn_forward(block: Conv, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A fused Conv as one call of oneDNN, by the operator that `torch.compile` uses for it.
+
+    The bias and the activation then meet the sums while those are still fp32, which is faster and more exact.
+    """
+    conv, activation = block.conv, ONE_DNN_ACTIVATIONS.get(type(_function_of(block)), "none")
+    arguments = conv.weight.to(dtype), conv.bias, conv.padding, conv.stride, conv.dilation, conv.groups, activation
+
+    def forward(x: Tensor) -> Tensor:
+        y = torch.ops.mkldnn._convolution_pointwise(x.to(dtype), *arguments, [], "")
+        return block.act(y) if activation == "none" else y
+
+    return forward
+
+
+def _one_dnn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _function_of(block: Conv) -> nn.Module:
+    return block.act.function if isinstance(block.act, Site) else block.act
 
 
 def _run_in_fp32(conv: nn.Conv2d) -> None:

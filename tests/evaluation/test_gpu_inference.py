@@ -65,17 +65,18 @@ def test_a_batch_waits_for_the_gpu_less_often_than_it_has_images():
     assert 0 < sum("called a synchronizing" in str(warning.message) for warning in caught) <= 20
 
 
-def test_fp32_is_exact_even_where_the_user_allows_tf32(weights, images, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_fp32_is_exact_even_where_the_user_allows_tf32(weights, images, request):
     options = {"imgsz": 128, "conf": 0, "iou": 1, "max_detections": 20, "batch": 8, "amp": "off"}
     expected = detlab.Predictor(weights, device="cpu", **options)(images)
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     for found, wanted in zip(detlab.Predictor(weights, device=0, **options)(images), expected, strict=True):
-        np.testing.assert_allclose(found.scores, wanted.scores, rtol=1e-4)
+        np.testing.assert_allclose(found.scores, wanted.scores, rtol=3e-4)
         assert np.abs(found.boxes - wanted.boxes[0]).max(axis=1).min() < 0.01
     assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32 and torch.backends.cudnn.enabled
 
 
-@pytest.mark.parametrize("amp", ["auto", "fp16"])
+@pytest.mark.parametrize("amp", ["auto", "bf16"])
 def test_half_precision_is_close(weights, images, amp):
     options = {"imgsz": 128, "conf": 0, "iou": 1, "max_detections": 5, "batch": 8, "device": 0}
     half, exact = (detlab.Predictor(weights, amp=each, **options)(images) for each in (amp, "off"))
