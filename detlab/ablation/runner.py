@@ -20,6 +20,7 @@ from detlab.ablation.work import (
     StepBudget,
     StepBudgetTask,
     Task,
+    explained_disk_errors,
     format_duration,
     reporting_progress,
     seconds_left,
@@ -52,18 +53,13 @@ def run_study(
     runner = _Runner(study, read_state(out) if out else StudyState(), jobs, detach)
     plans = runner.plan_arms()
     folder = (out or new_folder("ablate")).resolve()
-    with locked(folder):
+    with explained_disk_errors(folder), locked(folder):
         try:
             return runner.run(folder, plans)
         except (StoppedError, KeyboardInterrupt) as error:
             number = error.args[1] if isinstance(error, StoppedError) else signal.SIGINT
             kept = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
             raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}", number) from None
-        except OSError as error:
-            raise DetlabError(
-                f"{error.filename or folder}: {error.strerror or error}. What was saved is intact. "
-                f"Free some space or mend that, and then continue with: {_command(folder)}"
-            ) from error
 
 
 class _Runner:

@@ -4,6 +4,7 @@ Each task leaves its result in the study's folder, from which its progress is re
 """
 
 import csv
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,7 +76,7 @@ class Run:
                 )
 
     def carry_out(self, read: Reader, device: str) -> None:
-        with _logging_to(self.folder / LOG):
+        with explained_disk_errors(self.folder), _logging_to(self.folder / LOG):
             plan = _plan(self.settings, read, device)
             try:
                 result = fit(plan, self.folder, resume=True)
@@ -154,6 +155,22 @@ class StepBudgetTask:
 
 def _plan(settings: Settings, read: Reader, device: str) -> Plan:
     return make_plan(settings.model_copy(update={"device": device}), read(settings))
+
+
+@contextmanager
+def explained_disk_errors(folder: Path) -> Iterator[None]:
+    """Turn a full disk, or any other failure of the file system, into a message that says how to go on."""
+    try:
+        yield
+    except (OSError, DetlabError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            problem = f"{folder}: {cause.strerror}. Free some space"
+        elif isinstance(error, OSError):
+            problem = f"{error.filename or folder}: {error.strerror or error}. Mend that"
+        else:
+            raise
+        raise DetlabError(f"{problem}, then give the study's folder as --out to continue.") from error
 
 
 class _LogFile(logging.FileHandler):

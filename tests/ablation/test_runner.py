@@ -192,14 +192,15 @@ def test_a_run_that_lost_a_file_is_named_with_the_remedy(name, moved):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="There is no device that is always full")  # noqa: PTH110
-def test_a_full_disk_gives_one_message_and_the_study_continues(finished, moved, capsys):
+@pytest.mark.parametrize("name", ["train.log", ".environment.partial.json"])
+def test_a_full_disk_gives_one_message_and_the_study_continues(name, finished, moved, capsys):
     shutil.rmtree(run := moved / "runs/silu/seed1")
     run.mkdir()
-    (run / "train.log").symlink_to("/dev/full")
+    (run / name).symlink_to("/dev/full")
     assert main(["ablate", "--out", str(moved), "--jobs", "1"]) == 2
     printed = capsys.readouterr().err
-    assert "No space left on device" in printed and "continue with" in printed and "Traceback" not in printed
-    (run / "train.log").unlink()
+    assert "No space left on device" in printed and "Free some space" in printed and "Traceback" not in printed
+    (run / name).unlink(missing_ok=True)
     assert detlab.ablate(out=moved, jobs=1).arms == finished.arms
 
 
