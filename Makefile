@@ -1,13 +1,18 @@
 PYTHON ?= python3
+DEVICE ?= 0
 BIN = .venv/bin
+PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-all lint gpu-bundle gpu
 
 demo: .venv/installed
 	$(BIN)/detlab demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -15,13 +20,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs and downloads nothing: $(PYTHON) must have detlab's dependencies, pytest, hypothesis and the peer.
-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+# Packs what `make gpu` needs into build/gpu-bundle, which can be copied to a machine with no network.
+gpu-bundle: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py bundle $(DETLAB_TEST_DATA)
+
+# Downloads nothing. STAGES chooses among those of benchmarks/gpu.py, and DEVICE=cpu rehearses them.
 gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch finds no GPU.')"
-	$(PYTHON) -m pytest -m gpu tests/training/test_gpu.py
-	$(PYTHON) benchmarks/training.py throughput --out runs/gpu-benchmark $(if $(DATA),--data $(DATA)) \
-		--images 4096 --device 0 --imgsz 640 --batch 128 --repeats 1
+	$(PYTHON) benchmarks/gpu.py run $(STAGES) --device $(DEVICE)
 
 $(BIN)/python:
 	$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'detlab needs Python 3.11 or later. Try: make PYTHON=python3.12')"

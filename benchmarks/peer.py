@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 
@@ -22,7 +23,7 @@ def go_offline(scratch: Path) -> None:
     )
 
 
-def yolo_copy(data: Path, folder: Path) -> Path:
+def yolo_copy(data: Path, folder: Path, splits: tuple[str, ...] = ("train", "val")) -> Path:
     """Write the data as YOLO text, and return its YAML. The peer writes into its data, so it gets a copy.
 
     Images are named by their index from 1, which becomes their id in its results file.
@@ -32,7 +33,7 @@ def yolo_copy(data: Path, folder: Path) -> Path:
     from detlab.cfg.yaml_files import write_yaml
     from detlab.data.readers import read_data
 
-    for split, dataset in read_data(data).splits.items():
+    for split, dataset in read_data(data, splits).splits.items():
         (folder / "images" / split).mkdir(parents=True, exist_ok=True)
         (folder / "labels" / split).mkdir(parents=True, exist_ok=True)
         boxes = dataset.boxes / np.tile(dataset.sizes[dataset.box_images], 2)
@@ -46,6 +47,21 @@ def yolo_copy(data: Path, folder: Path) -> Path:
     return folder / "data.yaml"
 
 
+def repeated_copy(data: Path, folder: Path, images: int) -> Path:
+    """Make a large dataset of links to the data's validation images, of which 16 stay apart to validate on."""
+    if not (folder / "data.yaml").exists():
+        described = yolo_copy(data, folder / "source", ("val",)).read_text()
+        sources = sorted(folder.glob("source/images/val/*"))
+        for split, files in {"val": sources[:16], "train": islice(cycle(sources[16:]), images)}.items():
+            for kind in "images", "labels":
+                (folder / kind / split).mkdir(parents=True)
+            for number, image in enumerate(files, start=1):
+                (folder / f"images/{split}/{number}{image.suffix}").hardlink_to(image)
+                (folder / f"labels/{split}/{number}.txt").hardlink_to(folder / f"source/labels/val/{image.stem}.txt")
+        (folder / "data.yaml").write_text(described.replace(str(folder.resolve() / "source"), str(folder.resolve())))
+    return folder / "data.yaml"
+
+
 def train(data: str, out: Path, *, model: str, threads: int, **options) -> None:
     """Leaves `predictions.json` and the seconds of each epoch, `epochs.json`, in `out`."""
     go_offline(out.parent / "peer-settings")
@@ -55,6 +71,7 @@ def train(data: str, out: Path, *, model: str, threads: int, **options) -> None:
 
     # Its self-check downloads a model on a GPU. On a CPU it answers no, and emulated bf16 would be ten times slower.
     ultralytics.engine.trainer.check_amp = lambda model: next(model.parameters()).is_cuda
+    ultralytics.engine.trainer.BaseTrainer.read_results_csv = lambda trainer: {}  # which alone needs polars
     seconds = []
 
     def clock(sign: int) -> float:

@@ -140,7 +140,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as apart:  # a child inherits our peak memory
         scratch, out = Path(folder), Path(folder, "out")
         go_offline(scratch / "settings")
-        data = apart.submit(yolo_copy, options.data, scratch / "data").result()
+        data = apart.submit(yolo_copy, options.data, scratch / "data", ("val",)).result()
         untrained = options.model, data, options.imgsz, scratch / "untrained.pt"
         weights = options.weights or apart.submit(untrained_weights, *untrained).result()
         count, clock, failed = repeat_images(data.parent, options.copies), int(options.clock == "cpu"), False

@@ -3,6 +3,7 @@
 python benchmarks/training.py time-to-ap --data DATA --out DIR --epochs 8
 python benchmarks/training.py reference --data DATA --out DIR
 python benchmarks/training.py throughput --out DIR [--data DATA] [--device 0 --imgsz 640 --batch 128]
+python benchmarks/training.py profile --out DIR [--data DATA] [--device 0 --imgsz 640 --batch 128 --set compile=true]
 python benchmarks/training.py study --out DIR [--data DATA] [--device 0]
 python benchmarks/training.py feeding --out DIR [--data DATA]
 python benchmarks/training.py start-up
@@ -38,8 +39,8 @@ PEER_BEST_ON_GPU = {"compile": True, "amp": "bf16", "deterministic": False, "cac
 class Bench:
     out: Path
     data: Path | None = None
-    images: int = 512
-    """How many to generate, where no data is given."""
+    images: int | None = None
+    """How many training images to make: by repeating the data's validation images, or by generating them (512)."""
     model: str = "yolov8n"
     imgsz: int = 320
     batch: int = 16
@@ -52,8 +53,11 @@ class Bench:
     def __post_init__(self) -> None:
         from detlab.data.demo import write_shapes
 
-        self.data = self.data or write_shapes(self.out / "shapes", train=self.images, val=64, size=640)
-        self.peer_data = peer.yolo_copy(self.data, self.out / "peer-data")
+        if self.data and self.images:
+            self.data = self.peer_data = peer.repeated_copy(self.data, self.out / "repeated", self.images)
+        else:
+            self.data = self.data or write_shapes(self.out / "shapes", train=self.images or 512, val=64, size=640)
+            self.peer_data = peer.yolo_copy(self.data, self.out / "peer-data")
         self.shared = {key: getattr(self, key) for key in ("model", "imgsz", "batch", "device", "threads")}
 
     def ours(self, name: str, *command: str, **options) -> dict:
@@ -74,9 +78,10 @@ class Bench:
                 process = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
-                sys.exit(f"{name} failed: see {log.name}")
+                sys.exit(f"{name} failed:\n{Path(log.name).read_text()[-3000:]}")
             cost = {"wall": time.perf_counter() - start, "cpu": usage.ru_utime + usage.ru_stime}
             record.write_text(json.dumps(cost | {"MB": usage.ru_maxrss / 1024}))
+            print(name, record.read_text(), flush=True)
         return json.loads(record.read_text())
 
     def average_precision(self, name: str) -> dict:
@@ -137,22 +142,46 @@ def reference(bench: Bench, *, epochs: int = 50) -> None:
 
 
 @app.command
-def throughput(bench: Bench, *, epochs: int = 3) -> None:
-    """Images a second at one resolution, with mosaic, after the first epoch."""
-    images, sides = len(list(bench.peer_data.parent.glob("images/train/*"))), {}
-    peers = {"peer": {}} | ({} if bench.device == "cpu" else {"peer-best": PEER_BEST_ON_GPU})
-    for repeat in range(bench.repeats):
-        name = f"detlab-{bench.model}-{repeat}"
+def throughput(bench: Bench, *, epochs: int = 3, sides: tuple[str, ...] = ()) -> None:
+    """Images a second at one resolution, with mosaic, after the first epoch. `sides`: detlab, peer or peer-best."""
+    images = len(list(bench.peer_data.parent.glob("images/train/*")))
+
+    def ours(name: str) -> dict:
         cost = bench.ours(name, "train", epochs=epochs, progressive=[], val_every=epochs, **{"augment.close_mosaic": 0})
         first, *_, last = csv.DictReader((bench.out / name / "metrics.csv").read_text().splitlines())
         seconds, waiting = (float(last[key]) - float(first[key]) for key in ("training_seconds", "waiting_seconds"))
-        figures = {"images/s": images * (epochs - 1) / seconds, "data wait": waiting / seconds}
-        sides.setdefault("detlab", []).append(cost | figures)
-        for side, options in peers.items():
-            cost = bench.theirs(name := f"{side}-{bench.model}-{repeat}", epochs=epochs, close_mosaic=0, **options)
-            seconds = sum(json.loads((bench.out / name / "epochs.json").read_text())[1:epochs])
-            sides.setdefault(side, []).append(cost | {"images/s": images * (epochs - 1) / seconds})
-    show(sides, "images/s", higher_is_better=True)
+        return cost | {
+            "images/s": (int(last["step"]) - int(first["step"])) * bench.batch / seconds,
+            "data wait": waiting / seconds,
+        }
+
+    def theirs(name: str, **options) -> dict:
+        cost = bench.theirs(name, epochs=epochs, close_mosaic=0, **options)
+        seconds = sum(json.loads((bench.out / name / "epochs.json").read_text())[1:epochs])
+        return cost | {"images/s": images * (epochs - 1) / seconds}
+
+    runners = {"detlab": ours, "peer": theirs, "peer-best": functools.partial(theirs, **PEER_BEST_ON_GPU)}
+    results = {side: [] for side in sides or (("detlab", "peer") if bench.device == "cpu" else runners)}
+    for repeat, side in itertools.product(range(bench.repeats), results):
+        results[side].append(runners[side](f"{side}-{bench.model}-{repeat}"))
+    show(results, "images/s", higher_is_better=True)
+
+
+@app.command
+def profile(bench: Bench) -> None:
+    """Where the time of detlab's step goes, with its augmentation."""
+    from kernels import print_profile
+
+    from detlab.cfg.loader import gather_options, load_settings
+    from detlab.training.plan import make_plan
+    from detlab.training.schedule import schedule_at
+    from detlab.training.trainer import Trainer
+    from detlab.utils.devices import working_on
+
+    plan = make_plan(load_settings(gather_options(bench.shared | {"data": bench.data, "progressive": []}, bench.set)))
+    with working_on(plan.device, bench.threads):
+        trainer, scheduled = Trainer(plan, bench.out, 0), schedule_at(0.5, 1, plan.settings, plan.phases)
+        print_profile(lambda: trainer.learn(0, scheduled), plan.device, bench.batch)
 
 
 @app.command
@@ -161,6 +190,7 @@ def study(bench: Bench, *, epochs: int = 15) -> None:
     arms = "--acts", "silu", "leaky_relu", "hardswish", "--seeds=3"
     ours = bench.ours("detlab-study", "ablate", *arms, epochs=epochs, threads="auto")
     theirs = [bench.theirs(f"peer-study-{seed}", epochs=epochs, seed=seed) for seed in range(bench.repeats)]
+    print(*(bench.out / "detlab-study.log").read_text().splitlines()[-25:], sep="\n")
     show({"detlab": [{"wall": ours["wall"]}], "peer × 9": [{"wall": 9 * run["wall"]} for run in theirs]}, "wall")
 
 
@@ -188,8 +218,7 @@ def feeding(bench: Bench, *, copies: int = 5) -> None:
 
     torch.set_num_threads(1), cv2.setNumThreads(1)
     loader.cache_budget = lambda device: 0
-    loader.render = lambda scenes, pool, size: torch.empty(len(scenes.slots), 0, 0, 0, device="meta")  # a GPU's part
-    loader.recolour = lambda images, colours: images
+    loader.render = lambda *_: None  # a GPU's part
     pool.torch = SimpleNamespace(uint8=torch.uint8, empty=functools.cache(torch.empty))
     dataset, described = read_data(fed, ("train",)).splits["train"], check_det_dataset(str(fed))
     theirs = build_yolo_dataset(get_cfg(overrides={"imgsz": bench.imgsz}), described["train"], bench.batch, described)

@@ -16,7 +16,7 @@ from detlab.cfg.settings import Augment
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.pool import NO_IMAGE, Pool, Sample, pool_bytes, read_sample
-from detlab.data.render import FUSE_ALL, MixUp, Sampling, colour_table, draw_colours, render
+from detlab.data.render import MixUp, Sampling, colour_table, draw_colours, render
 from detlab.data.scenes import SceneDraws, draw_scenes, scene_targets
 from detlab.utils.compiling import Compiled
 from detlab.utils.devices import cache_budget, on_copy_stream, upload
@@ -89,7 +89,7 @@ class Loader:
         self._resident = fits_device(len(dataset), imgsz, device) and not self._extra
         self._resident &= not (short_waits and self._blocks > 1)
         self._host_keeps = fits_device(len(dataset), imgsz, torch.device("cpu")) and not self._resident
-        self._render = Compiled(render, "Augmentation", FUSE_ALL) if compiled else render
+        self._render = Compiled(render, "Augmentation") if compiled else render
         self._pools: dict[_PoolKey, Future[Pool]] = {}
         self._ahead = ThreadPoolExecutor(1)
         self._order = functools.lru_cache(2)(self._order_of)

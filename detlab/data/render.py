@@ -16,11 +16,6 @@ from detlab.data.pool import Pool
 from detlab.data.scenes import Scenes
 from detlab.utils.devices import upload
 
-# Inductor's options, so that it recomputes every intermediate value where it would store a costly one.
-FUSE_ALL = dict.fromkeys(
-    ("realize_reads_threshold", "realize_acc_reads_threshold", "realize_opcount_threshold"), 10_000
-)
-
 
 class Sampling(NamedTuple):
     """Where in the pool the pixels of B scenes come from. Each canvas is n × n tiles of side P."""
