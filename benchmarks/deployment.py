@@ -1,4 +1,4 @@
-"""The table of AP and latency, in fp32 and INT8, for weights that differ in their activation.
+"""The table of mAP and latency, in fp32 and INT8, for weights that differ in their activation.
 
 python benchmarks/deployment.py DATA silu.pt runs/hardswish/last.safetensors ... [--imgsz 320] [--threads 1]
 
@@ -37,7 +37,8 @@ def main() -> None:
             networks += [OnnxNetwork(file, options.threads) for file in (fp32, int8)]
     times = latencies(networks, options.imgsz, options.seconds)
 
-    print("| Activation | fp32 AP | INT8 AP | fp32 latency, ms | INT8 latency, ms |\n|---|---|---|---|---|")
+    print("| Activation | fp32 mAP50-95 | INT8 mAP50-95 | fp32 latency, ms | INT8 latency, ms |")
+    print("|---|---|---|---|---|")
     for row in range(0, len(networks), 2):
         figures = [f"{100 * ap:.1f}" for ap in aps[row : row + 2]] + [f"{time:.1f}" for time in times[row : row + 2]]
         print(f"| {', '.join(networks[row].header.activations)} | {' | '.join(figures)} |")

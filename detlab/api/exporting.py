@@ -1,27 +1,11 @@
-"""`detlab.export`."""
+"""`detlab.export`. The command's help imports this module, so all that is heavy is imported late."""
 
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Literal, get_args
 
-import torch
-from pydantic import Field, PositiveInt
-
-from detlab.api.loading import load
-from detlab.api.networks import DEFAULT_IMGSZ
-from detlab.cfg.schema import Schema
-from detlab.cfg.settings import ImageSize
-from detlab.data.dataset import Dataset
-from detlab.data.readers import read_data
-from detlab.deploy import require_onnx
-from detlab.deploy.latency import latencies
-from detlab.deploy.layouts import Layout
-from detlab.evaluation.inference import Network, TorchNetwork
-from detlab.evaluation.scoring import score
-from detlab.evaluation.validator import Validator, match_classes
-from detlab.utils.console import log
-from detlab.utils.errors import DetlabError
+from detlab.utils.errors import DetlabError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +14,7 @@ class ExportResult:
     megabytes: float
     imgsz: int
     dynamic: bool
-    layout: Layout
+    layout: str
     opset: int
     operators: tuple[str, ...]  # of the fp32 graph
     box_error: float  # the largest difference between that graph and PyTorch, in pixels,
@@ -39,54 +23,77 @@ class ExportResult:
     latency_ms: dict[str, float]  # of `fp32` and `int8`: one image in ONNX Runtime on this CPU
 
 
-class _Options(Schema):
-    weights: Path
-    out: Path | None
-    imgsz: ImageSize | None
-    dynamic: bool
-    layout: Layout
-    opset: Annotated[int, Field(ge=13, le=20)] | None
-    int8: bool
-    data: Path | None
-    calibration_images: PositiveInt
-    skip_bad: bool
-
-
 def export(
     weights: str | Path,
     out: str | Path | None = None,
     *,
     imgsz: int | None = None,
     dynamic: bool = False,
-    layout: Layout = "detlab",
+    layout: Literal["detlab", "ultralytics"] = "detlab",
     opset: int | None = None,
     int8: bool = False,
     data: str | Path | None = None,
     calibration_images: int = 128,
     skip_bad: bool = False,
 ) -> ExportResult:
-    """Write `weights` as a fused ONNX file, once it has given PyTorch's results in ONNX Runtime.
+    """Write weights as a checked ONNX file, in fp32 or INT8.
 
-    With `data`, it is also scored on the validation images. `int8` needs `data`, to calibrate on the training images.
+    Args:
+        weights: Ours, or a YOLOv5 or Ultralytics .pt.
+        out: The file to write (the weights' name with .onnx, in this folder).
+        imgsz: The side of the square input (the weights' own).
+        dynamic: Take any batch size, and any height and width that are multiples of the stride.
+        layout: The outputs: boxes and scores, or the single output0 that Ultralytics reads.
+        opset: From 13 to 20 (17, or the first that has the activation as one operator).
+        int8: Quantise for ONNX Runtime, calibrating on the training images of --data.
+        data: A dataset on which to score PyTorch and the file.
+        calibration_images: How many training images --int8 looks at.
+        skip_bad: Leave out images with faulty labels.
     """
-    options = _Options.parse(locals())
-    require_onnx()
-    from detlab.deploy.export import export_onnx
-    from detlab.deploy.quantise import quantise
-    from detlab.deploy.runtime import OnnxNetwork
+    from detlab.deploy import require_onnx
 
-    path = _checked_path(options)
-    model = load(options.weights)
-    imgsz = options.imgsz or model.imgsz or DEFAULT_IMGSZ
-    reference = TorchNetwork(model, torch.device("cpu"))
-    splits = _read_splits(options, reference)
+    require_onnx()
+    import torch
+
+    from detlab.api.loading import load
+    from detlab.api.networks import checked_sizes
+    from detlab.data.readers import read_data
+    from detlab.deploy.export import export_onnx
+    from detlab.deploy.latency import latencies
+    from detlab.deploy.layouts import Layout
+    from detlab.deploy.quantise import quantise
+    from detlab.deploy.runtime import OnnxNetwork, checksum_trailer
+    from detlab.evaluation.inference import Network, TorchNetwork
+    from detlab.evaluation.scoring import score
+    from detlab.evaluation.validator import Validator, match_classes
+    from detlab.utils.console import log
+    from detlab.utils.files import write_bytes
+
+    if layout not in get_args(Layout):
+        raise DetlabError(f"layout is {layout!r}. {suggest(layout, get_args(Layout))}")
+    if opset not in (None, *range(13, 21)):
+        raise DetlabError(f"opset is {opset!r}. Give one from 13 to 20.")
+    if calibration_images < 1:
+        raise DetlabError(f"calibration_images is {calibration_images}. Give at least 1.")
+    if int8 and not data:
+        raise DetlabError("--int8 calibrates on training images. Give --data a dataset folder or a dataset YAML.")
+    path, model = _checked_path(Path(weights), out, int8), load(weights)
+    reference, splits = TorchNetwork(model, torch.device("cpu")), {}
+    imgsz, _ = checked_sizes(reference, imgsz)
+    if data:  # no label is learnt, so the splits may overlap
+        read = read_data(Path(data), ("train", "val") if int8 else ("val",), skip_bad=skip_bad, allow_overlap=True)
+        for note in read.notes:
+            log.info(note)
+        match_classes(reference, read.splits["val"])
+        splits = read.splits
 
     with tempfile.TemporaryDirectory() as scratch:
-        files = {"fp32": Path(scratch, path.name), "int8": path} if int8 else {"fp32": path}
-        exported = export_onnx(model, files["fp32"], imgsz, dynamic=dynamic, layout=layout, opset=options.opset)
+        files = {kind: Path(scratch, f"{kind}.onnx") for kind in (("fp32", "int8") if int8 else ("fp32",))}
+        exported = export_onnx(model, files["fp32"], imgsz, dynamic=dynamic, layout=layout, opset=opset)
         if int8:
-            quantise(files["fp32"], path, splits["train"], options.calibration_images)
+            quantise(files["fp32"], files["int8"], splits["train"], calibration_images)
         networks: dict[str, Network] = {kind: OnnxNetwork(file) for kind, file in files.items()}
+        content = files["int8" if int8 else "fp32"].read_bytes()
     latency = dict(zip(networks, latencies(list(networks.values()), imgsz, seconds=0.5), strict=True))
 
     ap = {}
@@ -95,6 +102,7 @@ def export(
         validator = Validator(splits["val"], imgsz, keep=True)
         for kind, network in {"pytorch": reference, **networks}.items():
             ap[kind] = score(validator.truth, validator.detections(network)).metrics["AP"]
+    write_bytes(path, content + checksum_trailer(content))  # last, so that a failure above replaces nothing
     return ExportResult(
         path=path,
         megabytes=path.stat().st_size / 1e6,
@@ -107,25 +115,16 @@ def export(
     )
 
 
-def _checked_path(options: _Options) -> Path:
-    if options.weights.suffix.lower() == ".onnx":
-        raise DetlabError(f"{options.weights} is already exported. Give --weights the file that it came from.")
-    if options.int8 and not options.data:
-        raise DetlabError("--int8 calibrates on training images. Give --data a dataset folder or a dataset YAML.")
-    path = options.out or Path(f"{options.weights.stem}{'-int8' * options.int8}.onnx")
+def _checked_path(weights: Path, out: str | Path | None, int8: bool) -> Path:
+    from detlab.deploy.layouts import MARK
+    from detlab.utils.files import refuse_foreign
+
+    if weights.suffix.lower() == ".onnx":
+        raise DetlabError(f"{weights} is already exported. Give --weights the file that it came from.")
+    path = Path(out or weights.stem + ("-int8.onnx" if int8 else ".onnx"))
     if path.suffix.lower() != ".onnx":
         raise DetlabError(f"--out {path} must name a file that ends in .onnx, such as {path / 'model.onnx'}.")
-    if not options.out and path.exists():
+    if not out and path.exists():
         raise DetlabError(f"{path} exists. Name it in --out to replace it, or give another name.")
+    refuse_foreign(path, lambda content: MARK.encode() in content)
     return path
-
-
-def _read_splits(options: _Options, network: Network) -> dict[str, Dataset]:
-    if not options.data:
-        return {}
-    wanted = ("train", "val") if options.int8 else ("val",)
-    data = read_data(options.data, wanted, skip_bad=options.skip_bad, allow_overlap=True)  # no label is learnt
-    for note in data.notes:
-        log.info(note)
-    match_classes(network, data.splits["val"])
-    return data.splits

@@ -5,19 +5,28 @@ from pathlib import Path
 import torch
 
 from detlab.api.loading import load
+from detlab.cfg.schema import Schema
+from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy import require_onnx
-from detlab.evaluation.inference import Network, TorchNetwork, gpu_runner
+from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner
 from detlab.models.detector import Detector
 from detlab.models.weights import transfer
 from detlab.utils.console import log
-from detlab.utils.devices import choose_device, choose_precision
-from detlab.utils.errors import DetlabError
+from detlab.utils.devices import PRECISIONS, choose_device, choose_precision
+from detlab.utils.errors import DetlabError, suggest
 
 DEFAULT_IMGSZ = 640  # for weights that do not say what they were trained at
 
 
+class _Sizes(Schema):
+    imgsz: ImageSize
+    batch: BatchSize | None
+
+
 def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None, amp: str = "off") -> Network:
     """With `act`, the weights run under other activations than their own. An ONNX file keeps its own precision."""
+    if amp not in ("auto", *PRECISIONS):
+        raise DetlabError(f"amp is {amp!r}. {suggest(amp, ['auto', *PRECISIONS])}")
     if weights.suffix.lower() == ".onnx":
         return _open_onnx(weights, device, act)
     chosen = choose_device(device)
@@ -36,6 +45,13 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
     if warming:
         warming.result()
     return network
+
+
+def checked_sizes(network: Network, imgsz: int | None, batch: int | None = None) -> tuple[int, int]:
+    """The image size and the batch size to use: the user's, within the limits of training, or else the defaults."""
+    imgsz = (network.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz
+    sizes = _Sizes.parse({"imgsz": imgsz, "batch": batch})
+    return sizes.imgsz, sizes.batch or default_batch(network.device, sizes.imgsz)
 
 
 def _warm_up(device: torch.device) -> None:

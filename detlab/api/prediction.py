@@ -1,42 +1,36 @@
-"""`detlab.predict`, and `detlab.Predictor` for a model that is used again and again."""
+"""`detlab.predict`, and `detlab.Predictor` for a model that is used again and again.
+
+The command's help imports this module, so all that is heavy is imported late.
+"""
 
 import time
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
+from detlab.utils.errors import DetlabError, StoppedError
 
-from detlab.api.networks import DEFAULT_IMGSZ, open_network
-from detlab.cfg.schema import Schema
-from detlab.cfg.settings import BatchSize, ImageSize
-from detlab.deploy.prediction import Prediction, predictions, printable
-from detlab.deploy.sources import Frame, Item, Source, count_frames, find_items
-from detlab.evaluation.inference import default_batch
-from detlab.evaluation.postprocess import Thresholds
-from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import working_on
-from detlab.utils.errors import DetlabError
-from detlab.utils.folders import new_folder
-from detlab.utils.threads import THREADS
+if TYPE_CHECKING:
+    from detlab.deploy.prediction import Prediction
+    from detlab.deploy.prediction_files import PredictionWriter
+    from detlab.deploy.sources import Frame, Item, Source
+
+Amp = Literal["auto", "bf16", "fp16", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictResult:
-    predictions: list[Prediction]  # in the order of the source; empty without `keep`
+    predictions: "list[Prediction]"  # in the order of the source; empty without `keep`
     images: int  # with the frames of videos
     objects: dict[str, int]  # by class, the commonest first
     unreadable: list[str]  # a message for each file that was skipped or cut short
     out: Path | None
     seconds: float
-
-
-class _Sizes(Schema):
-    imgsz: ImageSize
-    batch: BatchSize | None
 
 
 class Predictor:
@@ -52,34 +46,40 @@ class Predictor:
         max_detections: int | None = None,
         batch: int | None = None,
         device: str | int = "auto",
-        amp: str = "auto",
+        amp: Amp = "auto",
     ) -> None:
+        from detlab.api.networks import checked_sizes, open_network
+        from detlab.evaluation.postprocess import Thresholds
+
         limits = {"conf": conf, "iou": iou, "max_detections": max_detections, "multi_label": False}
         self.thresholds = Thresholds.parse(limits)
         self.network = open_network(Path(weights), device, amp=amp)
-        sizes = _Sizes.parse(
-            {"imgsz": (self.network.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz, "batch": batch}
-        )
-        self.imgsz, self.batch = sizes.imgsz, sizes.batch or default_batch(self.network.device, sizes.imgsz)
+        self.imgsz, self.batch = checked_sizes(self.network, imgsz, batch)
         self.network.padded_size(self.imgsz, self.imgsz)  # a file of a fixed size refuses a larger one
 
-    def __call__(self, source: Source) -> list[Prediction]:
-        """One for each image or frame. A file that cannot be read is an error."""
+    def __call__(self, source: "Source") -> "list[Prediction]":
+        """Give a prediction for each image or frame. A file that cannot be read is an error."""
         return list(self.stream(source))
 
-    def stream(self, source: Source) -> Iterator[Prediction]:
-        """The same one at a time, in flat memory. It reads up to two batches ahead."""
-        return (prediction for _, prediction in self._run(find_items(source), _raise))
+    def stream(self, source: "Source") -> "Iterator[Prediction]":
+        """Give the predictions one at a time, in flat memory. An iterator is read at most two batches ahead."""
+        from detlab.deploy.sources import find_items, frames_of
+
+        items = find_items(source)
+        return (prediction for _, prediction in self._run(items, frames_of(items, _raise), _raise))
 
     def _run(
-        self, items: Iterable[Item], on_error: Callable[[DetlabError], None]
-    ) -> Iterator[tuple[Frame, Prediction]]:
-        return predictions(self.network, items, self.thresholds, imgsz=self.imgsz, batch=self.batch, on_error=on_error)
+        self, items: "Iterable[Item]", frames: "Iterator[Frame]", on_error: Callable[[DetlabError], None]
+    ) -> "Generator[tuple[Frame, Prediction], None, None]":
+        from detlab.deploy.prediction import predictions
+
+        network, limits = self.network, self.thresholds
+        return predictions(network, items, frames, limits, imgsz=self.imgsz, batch=self.batch, on_error=on_error)
 
 
 def predict(
     weights: str | Path,
-    source: Source,
+    source: "Source",
     *,
     imgsz: int | None = None,
     conf: float = 0.25,
@@ -87,43 +87,84 @@ def predict(
     max_detections: int | None = None,
     batch: int | None = None,
     device: str | int = "auto",
-    amp: str = "auto",
+    amp: Amp = "auto",
     out: str | Path | Literal[True] | None = None,
+    resume: bool = False,
     pictures: bool = True,
     save_conf: bool = False,
     keep: bool = True,
 ) -> PredictResult:
-    """Find the objects in `source`: paths of images, videos and folders, RGB arrays [H, W, 3] or tensors [3, H, W].
+    """Find objects in images, folders and videos.
 
-    With `out`, a folder or True for a new one under `runs/`, it writes JSON, YOLO text and annotated `pictures`.
-    Without `keep`, the result holds only counts. A file that cannot be read is named and skipped, unless all are.
+    A file that cannot be read is named and skipped, and the command's exit status is then 2.
+
+    Args:
+        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
+        source: Images, videos, or folders of them. Python also takes RGB arrays, tensors and PIL images.
+        imgsz: The long side of an image (the weights' own).
+        conf: The score that a detection must exceed.
+        iou: The overlap above which NMS suppresses a box.
+        max_detections: The most objects in one image (no limit).
+        batch: Images in a batch (by the device and the size).
+        device: cpu, cuda, or a GPU's number.
+        amp: The precision. auto is fp16 on a GPU, and bf16 on a CPU that computes in it. off is fp32.
+        out: The folder for predictions.json, labels/ and pictures/ (a new one under runs/; in Python, none).
+        resume: Continue in --out, with the images and frames that it does not hold yet.
+        pictures: Whether to write annotated pictures and videos.
+        save_conf: End each line of YOLO text with the score.
+        keep: Whether the result holds the predictions, and not only their counts.
     """
+    import torch
+
+    from detlab.deploy.prediction import printable
+    from detlab.deploy.prediction_files import HOW_TO_CONTINUE, PredictionWriter
+    from detlab.deploy.sources import count_frames, find_items, frames_of
+    from detlab.training.interrupts import noted_signals
+    from detlab.utils.console import log, progress_bar
+    from detlab.utils.devices import working_on
+    from detlab.utils.folders import new_folder
+
+    if resume and (out is True or not out):
+        raise DetlabError("--resume continues in a folder. Name that folder in --out.")
     started, items = time.time(), find_items(source)
     predictor = Predictor(
         weights, imgsz=imgsz, conf=conf, iou=iou, max_detections=max_detections, batch=batch, device=device, amp=amp
     )
     folder = new_folder("predict") if out is True else Path(out) if out else None
-    kept, unreadable, images, total = [], [], 0, count_frames(items)
-    objects: Counter[str] = Counter()
+    kept, unreadable, total = [], [], count_frames(items)
+    images, objects = 0, Counter[str]()
 
     def skip(error: DetlabError) -> None:
         unreadable.append(printable(str(error)))
         log.warning(unreadable[-1])
 
-    with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
-        if folder:
-            from detlab.deploy.prediction_files import writing
+    def count(prediction: "Prediction") -> None:
+        nonlocal images
+        images += 1
+        objects.update(prediction.classes)
+        if keep:
+            kept.append(prediction)
 
-            settings = {"weights": weights, "imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
-            files = writing(folder, settings, pictures=pictures, text_scores=save_conf, workers=THREADS)
-            save = stack.enter_context(files)
+    with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
+        frames, signals = frames_of(items, skip), []
+        if folder:
+            settings = {"weights": weights, "weights_checksum": zlib.crc32(Path(weights).read_bytes())}
+            settings |= {"imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
+            writer = PredictionWriter(folder, settings | {"pictures": pictures, "save_conf": save_conf}, resume=resume)
+            items, last_video = _without_earlier(items, writer, count)
+            signals = stack.enter_context(noted_signals())
+            stack.enter_context(writer.opened())
+            frames = frames_of(items, skip)
+            for prediction, frame in zip(last_video, frames, strict=False):  # an MP4 cannot be appended to
+                writer.draw(frame, prediction)
         show = stack.enter_context(progress_bar("Predicting"))
-        for images, (frame, prediction) in enumerate(predictor._run(items, skip), start=1):
+        for frame, prediction in stack.enter_context(closing(predictor._run(items, frames, skip))):
             if folder:
-                save(frame, prediction)
-            kept += [prediction] * keep
-            objects.update(prediction.classes)
+                writer.save(frame, prediction)
+            count(prediction)
             show(images / total if total else 0)
+            if signals:
+                raise StoppedError(f"Stopped after {images:,} images, in {folder}. {HOW_TO_CONTINUE}", signals[0])
         if not images:
             raise DetlabError(f"There is no image to predict on. {unreadable[0] if unreadable else 'Give one.'}")
     return PredictResult(
@@ -134,6 +175,30 @@ def predict(
         out=folder,
         seconds=time.time() - started,
     )
+
+
+def _without_earlier(
+    items: "Iterable[Item]", writer: "PredictionWriter", count: "Callable[[Prediction], None]"
+) -> "tuple[Iterable[Item], list[Prediction]]":
+    """Count the folder's earlier predictions. Give the items that are left, and what is known of the first's frames."""
+    from detlab.deploy.prediction import printable
+
+    done, video = {}, list["Prediction"]()
+    for prediction in writer.earlier():
+        count(prediction)
+        done[prediction.name] = prediction.file and prediction.file.name
+        if not prediction.frame:
+            video.clear()
+        if prediction.frame is not None:
+            video.append(prediction)
+    if not done:
+        return items, []
+    named = {printable(item.name): item for item in items} if isinstance(items, list) else {}
+    for name, file in done.items():
+        if name not in named or file != printable(getattr(named[name].content, "name", "")):
+            raise DetlabError(f"{writer.folder} was begun on other files: it holds {name}. Give the same --source.")
+    unfinished = [named[each.name] for each in islice(video, 1)]
+    return unfinished + [item for name, item in named.items() if name not in done], video
 
 
 def _raise(error: DetlabError) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from detlab.cli.common import COMMON, Common, output, table
 
 if TYPE_CHECKING:
-    from detlab.models.curves import Listing
+    from detlab.models.curves import ActivationList
 
 
 def activations(*names: str, plot: Path | None = None, common: Common = COMMON) -> None:
@@ -21,7 +21,7 @@ def activations(*names: str, plot: Path | None = None, common: Common = COMMON) 
     common.run(lambda: list_activations(names, plot=plot), _print_listing)
 
 
-def _print_listing(listing: "Listing") -> None:
+def _print_listing(listing: "ActivationList") -> None:
     rows = table("Name", "Arguments", "Definition", left=3)
     for entry in listing.activations:
         arguments = (name if value is None else f"{name}={value}" for name, value in entry.arguments.items())

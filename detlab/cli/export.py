@@ -47,7 +47,7 @@ def export(
 
 
 def print_result(result: "ExportResult") -> None:
-    figures = table("", "AP", "Latency, ms")
+    figures = table("", "mAP50-95", "Latency, ms")
     for kind in result.AP or result.latency_ms:
         latency = f"{result.latency_ms[kind]:.1f}" if kind in result.latency_ms else "-"
         figures.add_row(TITLES[kind], points(result.AP.get(kind)), latency)

@@ -24,6 +24,7 @@ def predict(
     device: str = "auto",
     amp: Literal["auto", "bf16", "fp16", "off"] = "auto",
     out: Path | None = None,
+    resume: bool = False,
     no_pictures: bool = False,
     save_conf: bool = False,
     common: Common = COMMON,
@@ -43,6 +44,7 @@ def predict(
         device: cpu, cuda, or a GPU's number.
         amp: The precision. auto is 16 bits where the hardware computes in them; off is fp32.
         out: The folder for predictions.json, labels/ and pictures/ (a new one under runs/).
+        resume: Continue in --out.
         no_pictures: Write no annotated pictures or videos.
         save_conf: End each line of YOLO text with the score.
     """

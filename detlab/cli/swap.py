@@ -31,11 +31,11 @@ def swap(
 
 
 def print_result(result: "SwapResult") -> None:
-    stages, original = table("Weights", "AP", "Of the original", "Latency, ms", ""), result.stages["original"]
+    stages, original = table("Weights", "mAP50-95", "Of the original", "Latency, ms", ""), result.stages["original"]
     for stage, ap in result.stages.items():
         share = f"{ap / original:.1%}" if original and ap is not None else "-"
         latency = result.latency_ms["before" if stage == "original" else "after"]
-        stages.add_row(stage, points(ap), share, f"{latency:.1f}", "kept" * (stage == result.kept))
+        stages.add_row(stage, points(ap), share, f"{latency:.1f}", "kept" if stage == result.kept else "")
     output.print("", stages, "")
     output.print(f"{result.changed_sites} of {result.sites} sites, {result.steps:,} steps, {result.seconds:,.0f} s.")
     output.print(f"Weights: {result.weights}", soft_wrap=True)

@@ -31,7 +31,7 @@ class Moments(NamedTuple):
         return ((goal.variance + 1e-9) / (self.variance + 1e-9)).sqrt()
 
 
-class Survey(NamedTuple):
+class LayerStatistics(NamedTuple):
     """Of the original network, by the name of the module."""
 
     moments: dict[str, Moments]  # of what enters a BatchNorm, or leaves an output convolution
@@ -44,7 +44,7 @@ def align(model: Detector, original: Detector, images: Tensor) -> None:
 
     Both are in evaluation mode. Frozen layers stay as they are.
     """
-    moments, feeds = _survey(original, images)
+    moments, feeds = _measure(original, images)
     old_sites, new_sites = original.sites(), model.sites()
 
     def correct_norm(name: str, norm: nn.BatchNorm2d, x: Tensor) -> None:
@@ -93,8 +93,8 @@ def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor
     return log_gain.exp().flatten(), (log_gain.exp() * offset * spread).flatten()
 
 
-def _survey(model: Detector, images: Tensor) -> Survey:
-    survey, sites, modules = Survey({}, {}), model.sites(), dict(model.named_modules())
+def _measure(model: Detector, images: Tensor) -> LayerStatistics:
+    statistics, sites, modules = LayerStatistics({}, {}), model.sites(), dict(model.named_modules())
     in_sites = tuple(f"{site}." for site in sites)
     norms = {
         name: module for name, module in modules.items() if _is_plain_norm(module) and not name.startswith(in_sites)
@@ -103,23 +103,23 @@ def _survey(model: Detector, images: Tensor) -> Survey:
     latest: dict[str, Tensor | None] = {}  # the last BatchNorm to start, and its output once it has ended
 
     def note_norm(name: str, norm: nn.Module, x: Tensor) -> None:
-        survey.moments[name] = Moments.of(x)
+        statistics.moments[name] = Moments.of(x)
         latest.clear()
         latest[name] = None
 
     def note_site(name: str, site: nn.Module, x: Tensor) -> None:
         for norm, output in latest.items():
             if output is x or output is None:  # timm's BatchNorms hold their activation
-                survey.feeds[norm] = name, _quantiles(x)
+                statistics.feeds[norm] = name, _quantiles(x)
 
     def note_output(name: str, output: nn.Module, x: Tensor) -> None:
-        survey.moments[name] = Moments.of(output.forward(x))
+        statistics.moments[name] = Moments.of(output.forward(x))
 
     with _before(norms, note_norm), _before(sites, note_site), _before(outputs, note_output), ExitStack() as hooks:
         for norm in norms.values():
             hooks.enter_context(norm.register_forward_hook(lambda _, __, y: latest.update(dict.fromkeys(latest, y))))
         model(images)
-    return survey
+    return statistics
 
 
 def _is_plain_norm(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """A detector as a fused ONNX file, checked against PyTorch before it gets its name."""
 
+import copy
 import io
 import math
 import warnings
@@ -8,19 +9,23 @@ from pathlib import Path
 
 import onnx
 import torch
+import torch.nn.functional as F
 from onnxscript import ir, optimizer, rewriter
 from torch import Tensor, nn
 
-from detlab.deploy.layouts import INPUT, Header, Layout
+from detlab.deploy.layouts import INPUT, Layout, OnnxHeader
 from detlab.deploy.runtime import OnnxNetwork
-from detlab.deploy.verification import verify
 from detlab.models.detector import Detector
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic
+from detlab.utils.seeding import torch_seeded
 
 OPSET = 17  # the newest that TensorRT 8.5 reads
 NATIVE_SINCE = {nn.Mish: 18, nn.GELU: 20}
 NATIVE_MISH = rewriter.pattern.RewriteRule(lambda op, x: op.Mul(x, op.Tanh(op.Softplus(x))), lambda op, x: op.Mish(x))
+LIMITS = 0.1, 0.001  # in pixels and in score; a trained model stays a hundred times below them
+ROUNDING_ROOM = 10
+Dense = tuple[Tensor, Tensor]  # boxes [B, A, 4] and scores [B, A, C]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +52,20 @@ def export_onnx(
     if imgsz % model.stride:
         fitting = math.ceil(imgsz / model.stride) * model.stride
         raise DetlabError(f"--imgsz {imgsz} is not a multiple of the model's stride ({model.stride}). Try {fitting}.")
-    fused, header = model.fused().cpu(), Header.of(model, imgsz, dynamic, layout)
+    fused, header = model.fused().cpu(), OnnxHeader.of(model, imgsz, dynamic, layout)
     opset = opset or max(NATIVE_SINCE.get(type(module), OPSET) for module in fused.modules())
     graph = _simplified(_traced(fused, header, opset), opset)
     onnx.helper.set_model_props(graph, header.metadata())
 
     with atomic(path) as temporary:
         temporary.write_bytes(graph.SerializeToString())
-        box_error, score_error = verify(OnnxNetwork(temporary), fused)
+        box_error, score_error = _verify(OnnxNetwork(temporary), fused)
     operators = tuple(sorted({node.op_type for node in graph.graph.node}))
     return Exported(opset=opset, operators=operators, box_error=box_error, score_error=score_error)
 
 
 class _Decoding(nn.Module):
-    def __init__(self, model: Detector, header: Header) -> None:
+    def __init__(self, model: Detector, header: OnnxHeader) -> None:
         super().__init__()
         self.model, self.header = model, header
 
@@ -68,7 +73,7 @@ class _Decoding(nn.Module):
         return self.header.pack(*self.model.decode(self.model(images)))
 
 
-def _traced(model: Detector, header: Header, opset: int) -> onnx.ModelProto:
+def _traced(model: Detector, header: OnnxHeader, opset: int) -> onnx.ModelProto:
     """By the tracing exporter, which is ten times as fast as the one on `torch.export`, and writes opsets before 18."""
     axes, content = header.output_axes(), io.BytesIO()
     try:
@@ -98,3 +103,48 @@ def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if opset >= NATIVE_SINCE[nn.Mish]:
         simple = rewriter.rewrite(simple, [NATIVE_MISH])
     return ir.to_proto(simple)
+
+
+@torch.inference_mode()
+def _verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
+    """The largest differences of boxes and of scores, or an error if rounding cannot explain them.
+
+    A dynamic file is tried at a batch and a shape that it was not traced at. A barely trained network magnifies
+    rounding, so beyond the limits the measure is how far PyTorch's own fp32 is from its fp64.
+    """
+    header = network.header
+    shape = (2, header.imgsz + header.stride, 2 * header.stride) if header.dynamic else (1, header.imgsz, header.imgsz)
+    with torch_seeded("export"):
+        images = F.interpolate(torch.rand(shape[0], 3, 12, 12), shape[1:], mode="bilinear")
+    try:
+        outputs = network(images)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class
+        remedy = "Try it without --dynamic." if header.dynamic else "Try another --opset."
+        raise DetlabError(f"The export of {model.spec.source} fails in ONNX Runtime ({error}). {remedy}") from error
+    expected = model.decode(model(images))
+    errors = _best_rows_errors(outputs, expected) if header.best_only else _errors(outputs, expected)
+
+    limits = torch.tensor(LIMITS)
+    if not (errors <= limits).all():
+        precise = copy.deepcopy(model).double()
+        limits = limits.maximum(ROUNDING_ROOM * _errors(expected, precise.decode(precise(images.double()))))
+    box_error, score_error = errors.tolist()
+    if not (errors <= limits).all():
+        raise DetlabError(
+            f"{model.spec.source} was not exported: ONNX Runtime's results differ from PyTorch's by {box_error:.3g} "
+            f"pixels and {score_error:.3g} in score. Look for weights that are not finite, and for a block or an "
+            "activation of your own that branches on its input's values or size."
+        )
+    return box_error, score_error
+
+
+def _errors(given: Dense, expected: Dense) -> Tensor:
+    """[2] the largest of the boxes and of the scores."""
+    return torch.stack([(ours - theirs).abs().max() for ours, theirs in zip(given, expected, strict=True)])
+
+
+def _best_rows_errors(given: Dense, expected: Dense) -> Tensor:
+    """Scores that nearly tie may come in either order, so each row's box is compared with the nearest."""
+    (boxes, scores), (all_boxes, all_scores) = given, expected
+    nearest = all_boxes.take_along_dim(torch.cdist(boxes, all_boxes, p=math.inf).argmin(dim=-1, keepdim=True), dim=1)
+    return _errors((boxes, scores.amax(dim=-1)), (nearest, all_scores.flatten(1).topk(scores.shape[1]).values))

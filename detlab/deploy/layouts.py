@@ -13,10 +13,11 @@ from detlab.models.detector import Detector
 
 Layout = Literal["detlab", "ultralytics"]
 INPUT, HEADER_KEY = "images", "detlab"
+MARK = "Exported by detlab"
 BEST_ROWS = 300
 
 
-class Header(Schema):
+class OnnxHeader(Schema):
     """All that it takes to use an exported file.
 
     Its input is RGB images [B, 3, H, W] in 0..1. Its outputs, in pixels of the input, are one of:
@@ -65,10 +66,11 @@ class Header(Schema):
             "names": dict(enumerate(self.class_names or map(str, range(self.classes)))),
             "imgsz": [self.imgsz, self.imgsz],
             "stride": self.stride,
-            "batch": 1,
+            # Ultralytics would misread our outputs. It takes this for a number, so it stops with these words instead.
+            "batch": 1 if self.layout == "ultralytics" else "export with --layout ultralytics to use it in Ultralytics",
             "task": "detect",
             "end2end": self.nms_free,
-            "description": f"Exported by detlab {__version__}, with the {self.layout} layout",
+            "description": f"{MARK} {__version__}, with the {self.layout} layout",
         }
         return {HEADER_KEY: self.model_dump_json()} | {key: str(fact) for key, fact in facts.items()}
 

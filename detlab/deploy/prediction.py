@@ -1,20 +1,21 @@
 """Frames in, predictions out, in the same order and with only a few frames in memory."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.deploy.sources import Frame, Item, count_frames, frames_of
+from detlab.deploy.sources import Frame, Item, count_frames
 from detlab.evaluation.inference import Network, detect
 from detlab.evaluation.postprocess import Thresholds
 from detlab.utils.errors import DetlabError
 from detlab.utils.threads import THREADS
 
+RECORD_KEYS = "box", "score", "label", "class"
 MIXED_WINDOW = 16  # the batches within which a GPU gathers images of one shape
 
 
@@ -31,8 +32,15 @@ class Prediction:
     labels: NDArray[np.int64]  # [K]
     classes: tuple[str, ...]  # [K] the labels' names
 
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        boxes, scores, labels, classes = ([each[key] for each in record["detections"]] for key in RECORD_KEYS)
+        columns = np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, np.int64), tuple(classes)
+        place = record["file"] and Path(record["file"]), record["frame"], record["name"]
+        return cls(*place, (record["width"], record["height"]), *columns)
+
     def record(self) -> dict[str, Any]:
-        """As plain values, for JSON."""
+        """The prediction as plain values, for JSON."""
         columns = self.boxes.round(2).tolist(), self.scores.round(5).tolist(), self.labels.tolist(), self.classes
         return {
             "file": self.file and printable(str(self.file)),
@@ -40,33 +48,32 @@ class Prediction:
             "name": printable(self.name),
             "width": self.size[0],
             "height": self.size[1],
-            "detections": [
-                dict(zip(("box", "score", "label", "class"), row, strict=True)) for row in zip(*columns, strict=True)
-            ],
+            "detections": [dict(zip(RECORD_KEYS, row, strict=True)) for row in zip(*columns, strict=True)],
         }
 
 
 def printable(text: str) -> str:
-    """With a question mark for each byte of a file's name that is not UTF-8."""
+    """Put a question mark for each byte of a file's name that is not UTF-8."""
     return text.encode(errors="replace").decode()
 
 
 def predictions(
     network: Network,
     items: Iterable[Item],
+    frames: Iterator[Frame],
     thresholds: Thresholds,
     *,
     imgsz: int,
     batch: int,
-    on_error: Callable[[DetlabError], None],
+    on_error: Callable[[DetlabError], None] | None = None,
 ) -> Generator[tuple[Frame, Prediction], None, None]:
-    """Each frame of `items` with what is found in it. A file that cannot be read goes to `on_error`."""
+    """Each of the `frames` of `items` with what is found in it. An image that cannot be read goes to `on_error`."""
     names = network.class_names or tuple(map(str, range(network.classes)))
     count = count_frames(items)
-    mixed = count and network.device.type == "cuda" and not any(item.is_video for item in items)
+    mixed = count and network.device.type == "cuda" and not any(item.frames for item in items)
     results = detect(
         network,
-        frames_of(items, on_error),
+        frames,
         lambda frame: frame.picture(imgsz),
         thresholds,
         count=count,

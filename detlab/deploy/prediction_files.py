@@ -1,101 +1,190 @@
 """The folder that `predict` writes: one JSON file, YOLO text for each frame, and annotated pictures and videos."""
 
 import os
+import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import cv2
+import msgspec
 import numpy as np
 from cv2.typing import MatLike
 
 from detlab.data.readers.tree import PREDICT_MARK
 from detlab.deploy.annotation import annotate
 from detlab.deploy.prediction import Prediction
-from detlab.deploy.sources import Frame
+from detlab.deploy.sources import Frame, open_video
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import atomic, to_json, write_json
+from detlab.utils.files import read_json, to_json, write_json
 from detlab.utils.folders import locked
+from detlab.utils.threads import THREADS
 
 RECORDS, LABELS, PICTURES = "predictions.json", "labels", "pictures"
-MOST_WAITING = 8  # frames that may wait to be drawn
+HOW_TO_CONTINUE = "What was done is kept. To continue, run the same command with --resume and this --out."
+LIST_END = b"\n]\n"
+MOST_WAITING = max(2 * THREADS, 8)  # frames that may wait to be drawn
+VIDEO_ROOM, INDEX_BYTES = 2**20, 32  # that finishing a video may take: its buffers, and its index for each frame
 
 
-@contextmanager
-def writing(
-    folder: Path, settings: dict[str, object], *, pictures: bool, text_scores: bool, workers: int
-) -> Iterator[Callable[[Frame, Prediction], None]]:
-    """Yield a function that saves a frame's prediction. The JSON file gets its name last, once all else is written."""
-    for name in (RECORDS, LABELS, PICTURES, PREDICT_MARK):
-        if os.path.lexists(folder / name):
-            raise DetlabError(f"{folder} already holds {name}, and is never overwritten. Give another --out.")
-    waiting: deque[Future[None]] = deque()
-    with (
-        locked(folder),
-        atomic(folder / RECORDS) as temporary,
-        temporary.open("wb") as records,
-        closing(_Videos(folder / PICTURES)) as videos,
-        ThreadPoolExecutor(workers) as any_order,
-        ThreadPoolExecutor(1) as in_order,
-    ):
+class PredictionWriter:
+    """Saves predictions so that the folder is usable however the command ends.
 
-        def save_files(frame: Frame, prediction: Prediction) -> None:
-            name = frame.name if frame.index is None else f"{frame.name}.frames/{frame.index:06}"
-            _write(folder / LABELS / f"{name}.txt", yolo_text(prediction, text_scores).encode())
-            if pictures:
-                drawn = cv2.cvtColor(annotate(frame.image(), prediction), cv2.COLOR_RGB2BGR)
-                if frame.index is None:
-                    _write(folder / PICTURES / f"{name}.jpg", cv2.imencode(".jpg", drawn)[1].tobytes())
-                else:
-                    videos.add(frame, drawn)
+    A record is added only once its other files are written, and the JSON list is closed again after each one.
+    """
 
-        def save(frame: Frame, prediction: Prediction) -> None:
-            records.write((b",\n" if records.tell() > 1 else b"\n") + to_json(prediction.record(), indent=-1))
-            waiting.append((any_order if frame.index is None else in_order).submit(save_files, frame, prediction))
-            if len(waiting) > MOST_WAITING:
-                waiting.popleft().result()
+    def __init__(self, folder: Path, settings: dict[str, Any], *, resume: bool) -> None:
+        """Nothing is written yet. With `resume`, the folder may hold earlier work under the same `settings`."""
+        self.folder, self.settings = folder, settings
+        self._waiting: deque[tuple[Future[None], Prediction]] = deque()
+        self._end = 0  # of the last whole record
+        stored = read_json(folder / PREDICT_MARK, dict[str, Any]) if resume else None
+        for name in (RECORDS, LABELS, PICTURES, PREDICT_MARK) if stored is None else ():
+            if os.path.lexists(folder / name):
+                other = ", or --resume to continue" if (folder / PREDICT_MARK).exists() else ""
+                raise DetlabError(
+                    f"{folder} already holds {name}, and is never overwritten. Give another --out{other}."
+                )
+        for key, value in (stored or {}).items():
+            if key != "weights" and value != settings.get(key):  # they may have moved; their checksum tells
+                raise DetlabError(f"{folder} was begun with {key} {value}, not {settings.get(key)}. Give the same.")
 
-        write_json(folder / PREDICT_MARK, settings)  # first: it keeps these pictures and labels from being read as data
-        records.write(b"[")
-        yield save
-        for saving in waiting:
-            saving.result()
-        records.write(b"\n]\n")
+    def earlier(self) -> Iterator[Prediction]:
+        """Read the predictions that the folder already holds. New ones will follow the last that is whole."""
+        path, self._end = self.folder / RECORDS, 0
+        if not path.exists():
+            return
+        with path.open("rb") as lines:
+            start = len(lines.readline())
+            for number, line in enumerate(lines, start=2):
+                record = line.rstrip(b",\n")
+                try:
+                    prediction = Prediction.from_record(msgspec.json.decode(record))
+                except (msgspec.DecodeError, LookupError, TypeError):
+                    if lines.read(len(LIST_END) + 1).strip(b"]\n"):
+                        raise DetlabError(
+                            f"{path}, line {number}: not as detlab wrote it. Give another --out."
+                        ) from None
+                    return
+                self._end, start = start + len(record), start + len(line)
+                yield prediction
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.folder))
+            write_json(self.folder / PREDICT_MARK, self.settings)  # first: it keeps the pictures from being data
+            with _writing(self.folder / RECORDS):
+                self._records = stack.enter_context((self.folder / RECORDS).open("r+b" if self._end else "wb", 0))
+            self._append(b"" if self._end else b"[")
+            self._videos = stack.enter_context(closing(_Videos(self.folder / PICTURES)))
+            self._any_order = stack.enter_context(ThreadPoolExecutor(THREADS))
+            self._in_order = stack.enter_context(ThreadPoolExecutor(1))
+            stack.callback(self._record_all_but, 0)
+            yield
+
+    def save(self, frame: Frame, prediction: Prediction) -> None:
+        threads = self._any_order if frame.index is None else self._in_order
+        self._waiting.append((threads.submit(self._write_files, frame, prediction), prediction))
+        self._record_all_but(MOST_WAITING)
+
+    def draw(self, frame: Frame, prediction: Prediction) -> None:
+        if not self.settings["pictures"]:
+            return
+        drawn = annotate(frame.image(), prediction)
+        if frame.index is None:
+            _write(self.folder / PICTURES / f"{frame.name}.jpg", cv2.imencode(".jpg", drawn)[1].tobytes())
+        else:
+            self._videos.add(frame, drawn)
+
+    def _write_files(self, frame: Frame, prediction: Prediction) -> None:
+        name = frame.name if frame.index is None else f"{frame.name}.frames/{frame.index:06}"
+        self.draw(frame, prediction)
+        _write(self.folder / LABELS / f"{name}.txt", yolo_text(prediction, self.settings["save_conf"]).encode())
+
+    def _record_all_but(self, count: int) -> None:
+        try:
+            while len(self._waiting) > count:
+                saving, prediction = self._waiting.popleft()
+                saving.result()
+                self._append((b",\n" if self._end > 1 else b"\n") + to_json(prediction.record(), indent=-1))
+        except BaseException:
+            self._waiting.clear()  # a later record would leave a gap in a video's frames
+            raise
+
+    def _append(self, text: bytes) -> None:
+        with _writing(self.folder / RECORDS):
+            try:
+                self._records.seek(self._end)
+                rest = text + LIST_END
+                while rest:
+                    rest = rest[self._records.write(rest) :]
+                self._end += len(text)
+            finally:  # on a full disk, this needs no new space
+                self._records.seek(self._end)
+                self._records.write(LIST_END)
+                self._records.truncate()
 
 
 def yolo_text(prediction: Prediction, scores: bool) -> str:
     """A line for each box: the class, then the centre, width and height as shares of the image."""
     starts, ends = prediction.boxes[:, :2] / prediction.size, prediction.boxes[:, 2:] / prediction.size
-    rows = np.column_stack([(starts + ends) / 2, ends - starts, *[prediction.scores] * scores])
+    rows = np.column_stack([(starts + ends) / 2, ends - starts, prediction.scores])[:, : 5 if scores else 4].tolist()
     lines = zip(prediction.labels, rows, strict=True)
     return "".join(f"{label} {' '.join(f'{number:.6f}' for number in row)}\n" for label, row in lines)
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Without waiting for the disk, as there may be millions."""
-    try:
+    """Write a file whole or not at all. It does not wait for the disk, as there may be millions."""
+    with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        try:
+            path.write_bytes(content)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise DetlabError(f"{path}: cannot be written: {error.strerror}.") from error
+        raise _unwritable(path, str(error.strerror)) from error
+
+
+def _unwritable(path: Path, reason: str) -> DetlabError:
+    return DetlabError(f"{path}: cannot be written: {reason}. {HOW_TO_CONTINUE}")
 
 
 class _Videos:
-    """Writes one video after another."""
+    """Writes one video after another. OpenCV reports no failed write, and an MP4 without its end does not play."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.writer = folder, cv2.VideoWriter()
+        self.path, self.size, self.frames = folder, (0, 0), 0
 
     def add(self, frame: Frame, pixels: MatLike) -> None:
         if frame.index == 0:
-            path = (self.folder / f"{frame.name}.mp4").absolute()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            codec, size = cv2.VideoWriter.fourcc(*"mp4v"), pixels.shape[1::-1]
-            if not self.writer.open(os.fsencode(path), cv2.CAP_FFMPEG, codec, round(frame.rate, 2), size):  # type: ignore[call-overload]
-                raise DetlabError(f"{path}: cannot be written as MPEG-4 of {size[0]} × {size[1]}. Try --no-pictures.")
-        self.writer.write(pixels)
+            self.close()
+            self.path, self.size = (self.folder / f"{frame.name}.mp4").absolute(), (pixels.shape[1], pixels.shape[0])
+        with _writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self.path.parent).free < VIDEO_ROOM + pixels.nbytes + INDEX_BYTES * self.frames:
+                raise _unwritable(self.path, "the disk is full")
+        arguments = os.fsencode(self.path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), round(frame.rate, 2)
+        if not (self.frames or self.writer.open(*arguments, self.size)):  # type: ignore[call-overload]
+            width, height = self.size
+            raise DetlabError(f"{self.path}: cannot be written as MPEG-4 of {width} × {height}. Try --no-pictures.")
+        self.writer.write(cv2.resize(pixels, self.size))  # the pages of a TIFF may differ in size
+        self.frames += 1
 
     def close(self) -> None:
         self.writer.release()
+        frames, self.frames = self.frames, 0
+        if frames and open_video(self.path).get(cv2.CAP_PROP_FRAME_COUNT) != frames:
+            self.path.unlink(missing_ok=True)
+            raise _unwritable(self.path, "the disk or a quota is full")

@@ -1,7 +1,11 @@
 """What `predict` takes, as one stream of frames that are decoded only when they are wanted."""
 
+import io
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -11,17 +15,32 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
-from detlab.data.images import IMAGE_SUFFIXES, fit_image, read_image
+from detlab.data.images import IMAGE_SUFFIXES, JPEG_FORMATS, MAX_BYTES, BadImageError, fit_image, open_image, read_image
 from detlab.data.readers.tree import Tree
 from detlab.deploy.pictures import read_picture
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
 
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
-SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".heic", ".heif"}  # the last two only to be named as unreadable
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
+    | {".h264", ".h265", ".hevc", ".mjpeg", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
+)
+PAGED_SUFFIXES = frozenset({".apng", ".avif", ".gif", ".png", ".tif", ".tiff", ".webp"})  # may hold several frames
+OTHER_IMAGE_SUFFIXES = frozenset(  # of formats that are not read; such a file is named, and not passed over
+    {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".j2k", ".jp2", ".jpf", ".jpx", ".jxl"}
+    | {".nef", ".orf", ".pbm", ".pcx", ".pfm", ".pgm", ".pnm", ".ppm", ".psd", ".raf", ".rw2", ".tga"}
+)
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | PAGED_SUFFIXES | OTHER_IMAGE_SUFFIXES
 WHOLE_VIDEO = 0.9  # of the length that a header promises; in some containers that is only an estimate
+SILENTLY_CUT = ".asf", ".flv", ".wmv"  # FFmpeg does not mind if these end early, so half a second missing counts
+MOST_FAILED_FRAMES = 1000  # in a row, before a video counts as ended
+NEW_SUBFILE_TYPE = 254  # the TIFF tag whose lowest bit marks a page as a thumbnail of another
+DECODE_ALL = """import cv2, os, sys
+video = cv2.VideoCapture(os.fsencode(sys.argv[1]), cv2.CAP_FFMPEG)
+while video.grab(): pass"""
 DEFAULT_RATE = 30.0
 ARRAY = ".array"  # ends the name of an image that has no file
 
@@ -29,14 +48,11 @@ Source = str | os.PathLike[str] | NDArray[Any] | torch.Tensor | Image.Image | It
 
 
 class Item(NamedTuple):
-    """An image file, a video file, or pixels."""
+    """An image file, a video or an animation, or pixels."""
 
     content: Path | NDArray[np.uint8]
     name: str  # a relative path for its outputs, which no other item has
-
-    @property
-    def is_video(self) -> bool:
-        return isinstance(self.content, Path) and self.content.suffix.lower() in VIDEO_SUFFIXES
+    frames: int | None = None  # that a video or an animation says it has
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +69,12 @@ class Frame:
         if self.pixels is not None:
             return Picture(fit_image(self.pixels, imgsz), (self.pixels.shape[1], self.pixels.shape[0]))
         assert self.file
-        return read_picture(self.file, imgsz)
+        try:
+            return read_picture(self.file, imgsz)
+        except DetlabError as error:
+            if self.file.suffix.lower() in OTHER_IMAGE_SUFFIXES:
+                raise DetlabError(f"{self.file}: detlab does not read this format. Convert it to PNG.") from error
+            raise
 
     def image(self) -> NDArray[np.uint8]:
         """[H, W, 3] RGB, upright and at its own size."""
@@ -76,29 +97,61 @@ def find_items(source: Source) -> Iterable[Item]:
         return name
 
     contents = enumerate(_contents(source))
-    items = (Item(content, claim(place) if place else f"{index}{ARRAY}") for index, (content, place) in contents)
+    items = (
+        Item(content, claim(place) if place else f"{index}{ARRAY}", _frames_in(content))
+        for index, (content, place) in contents
+    )
     return items if isinstance(source, Iterable) and not isinstance(source, Collection) else list(items)
 
 
 def count_frames(items: Iterable[Item]) -> int | None:
-    if not isinstance(items, list):
-        return None
-    return sum(
-        max(int(_capture(item.content).get(cv2.CAP_PROP_FRAME_COUNT)), 1) if item.is_video else 1 for item in items
-    )
+    """The number of images and frames that the files promise, or None for a stream."""
+    return sum(item.frames or 1 for item in items) if isinstance(items, list) else None
 
 
 def frames_of(items: Iterable[Item], on_error: Callable[[DetlabError], None]) -> Iterator[Frame]:
-    for item in items:
-        if not isinstance(item.content, Path):
-            yield Frame(item.name, pixels=item.content)
-        elif not item.is_video:
-            yield Frame(item.name, item.content)
+    """Every image and frame, in order. A video that cannot be read to its end goes to `on_error`."""
+    for content, name, frames in items:
+        if not isinstance(content, Path):
+            yield Frame(name, pixels=content)
+        elif frames is None:
+            yield Frame(name, content)
         else:
             try:
-                yield from _video_frames(item.content, item.name)
+                yield from (_video_frames if content.suffix.lower() in VIDEO_SUFFIXES else _pages)(content, name)
             except DetlabError as error:
                 on_error(error)
+
+
+def _frames_in(content: Path | NDArray[np.uint8]) -> int | None:
+    if isinstance(content, Path) and content.suffix.lower() in VIDEO_SUFFIXES:
+        return max(int(open_video(content).get(cv2.CAP_PROP_FRAME_COUNT)), 1)
+    if isinstance(content, Path) and content.suffix.lower() in PAGED_SUFFIXES:
+        with suppress(BadImageError, OSError), content.open("rb") as file, open_image(file) as image:
+            count = sum(1 for _ in _full_pages(image)) if image.format == "TIFF" else getattr(image, "n_frames", 1)
+            return count if count > 1 and image.format not in JPEG_FORMATS else None
+    return None
+
+
+def _full_pages(image: Image.Image) -> Iterator[Image.Image]:
+    pages = ImageSequence.Iterator(image)
+    return (page for page in pages if not getattr(page, "tag_v2", {}).get(NEW_SUBFILE_TYPE, 0) & 1)
+
+
+def _pages(path: Path, name: str) -> Iterator[Frame]:
+    """The frames of an animated GIF, PNG, WebP or AVIF, or the pages of a TIFF."""
+    try:
+        with open_image(io.BytesIO(read_bytes(path, limit=MAX_BYTES))) as image:
+            for index, page in enumerate(_full_pages(image)):
+                pixels = _pixels_of(page)
+                yield Frame(name, path, pixels, index, 1000 / (page.info.get("duration") or 1000 / DEFAULT_RATE))
+    except BadImageError as error:
+        raise DetlabError(f"{path}: {error}") from error
+
+
+def _pixels_of(image: Image.Image) -> NDArray[np.uint8]:
+    upright, deep = ImageOps.exif_transpose(image), image.mode.startswith(("I", "F"))  # converting would clip it
+    return _as_pixels(np.asarray(upright if deep else upright.convert("RGB")))
 
 
 def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path | None]]:
@@ -106,8 +159,7 @@ def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path |
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
-        upright, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))  # converting would clip it
-        yield _as_pixels(np.asarray(upright if deep else upright.convert("RGB"))), None
+        yield _pixels_of(source), None
     elif isinstance(source, np.ndarray | torch.Tensor):
         yield from ((_as_pixels(image), None) for image in (source if source.ndim == 4 else [source]))
     elif isinstance(source, Iterable):
@@ -155,21 +207,36 @@ def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
     return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), order="C")
 
 
-def _capture(path: Path) -> cv2.VideoCapture:
-    """The path is absolute so that it is never taken for a URL, and in bytes as it need not be UTF-8."""
+def open_video(path: Path) -> cv2.VideoCapture:
+    """Open a video by its absolute path, which is never taken for a URL, and in bytes, as it need not be UTF-8."""
     capture = cv2.VideoCapture(os.fsencode(path.absolute()), cv2.CAP_FFMPEG)  # type: ignore[call-overload]
     capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
     return capture
 
 
 def _video_frames(path: Path, name: str) -> Iterator[Frame]:
-    capture, index, seconds = _capture(path), 0, 0.0
+    """Every frame that can be decoded, also after a damaged part, and then an error if any was lost."""
+    capture, index, failed, seconds = open_video(path), 0, 0, 0.0
     promised, rate = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
-    while (pixels := capture.read()[1]) is not None:
+    while failed <= min(max(promised - index, 0), MOST_FAILED_FRAMES):
+        if (pixels := capture.read()[1]) is None:
+            failed += 1
+            continue
         rgb = cast(NDArray[np.uint8], cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
         yield Frame(name, path, rgb, index, rate if rate > 0 else DEFAULT_RATE)
-        index, seconds = index + 1, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+        index, failed, seconds = index + 1, 0, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
     if not index:
         raise DetlabError(f"{path}: no frame can be decoded. Copy it again, or convert it to H.264 in an MP4 file.")
-    if max(index, seconds * rate + 1) < WHOLE_VIDEO * promised:  # at a variable rate, only the time tells
-        raise DetlabError(f"{path}: ends after {index:,} of its {promised:,} frames. Copy it again.")
+    # A whole video has fewer frames than it promises if its rate varies, or if it was trimmed without encoding.
+    suffix, missing = path.suffix.lower(), promised - max(index, seconds * rate + 1)
+    ends_early = missing > (rate / 2 if suffix in SILENTLY_CUT else (1 - WHOLE_VIDEO) * promised)
+    if index < promised and (ends_early or suffix == ".avi" or _ffmpeg_complains(path)):
+        raise DetlabError(
+            f"{path}: damaged or cut short. {index:,} of its {promised:,} frames were read. Copy it again."
+        )
+
+
+def _ffmpeg_complains(path: Path) -> bool:
+    """Whether decoding a video gives errors. OpenCV only lets FFmpeg print them, so that takes another process."""
+    command: list[str | Path] = [sys.executable, "-P", "-c", DECODE_ALL, path.absolute()]
+    return b" @ " in subprocess.run(command, capture_output=True, check=False).stderr  # as in "[h264 @ 0x5f3a]"

@@ -97,7 +97,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
         for stage, network in networks.items():
             found[stage] = validator.detections(network)
             scores[stage] = score(validator.truth, found[stage])
-            log.info(f"{stage.capitalize()}: AP {100 * _ap(scores[stage]):.1f}")
+            log.info(f"{stage.capitalize()}: mAP50-95 {100 * _ap(scores[stage]):.1f}")
 
     start: Stage = "aligned" if _ap(scores["aligned"]) >= _ap(scores["changed"]) else "changed"
     trained = _distil(replace(plan, model=models[start]), folder, started)

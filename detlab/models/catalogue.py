@@ -6,9 +6,10 @@ from pathlib import Path
 from detlab.cfg.shipped import shipped
 from detlab.cfg.yaml_files import read_yaml
 from detlab.models.detector import Detector
-from detlab.models.dialects import is_foreign, translate
+from detlab.models.dialects import ambiguities, is_foreign, translate
 from detlab.models.plugins import load_plugins
 from detlab.models.spec import ModelSpec, resolve
+from detlab.utils.console import log
 from detlab.utils.errors import DetlabError, suggest
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth")
@@ -37,7 +38,10 @@ def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
     if is_foreign(document):
         if standard:  # Ultralytics applies its rules for the letter even to a file without scales
             document["scale"] = standard[2]
-        return resolve(translate(document, str(model), scale), str(model))
+        spec = resolve(translate(document, str(model), scale), str(model))
+        for note in ambiguities(spec):
+            log.warning(f"{model}: {note}")
+        return spec
     return resolve(document, str(model), scale)
 
 

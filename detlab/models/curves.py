@@ -14,8 +14,10 @@ from detlab.models.plugins import load_plugins
 from detlab.models.registry import SUPPLIED, parameters_of
 from detlab.models.sites import Activation, parse_activation
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import atomic
+from detlab.utils.files import atomic, refuse_foreign
 from detlab.utils.seeding import torch_seeded
+
+PLOT_MARK = "detlab activations --plot"  # in the metadata of a plot, which may therefore be replaced
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,18 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ActivationList:
     activations: list[Description]
     plot: Path | None
 
 
-def list_activations(texts: Sequence[str] = (), *, plot: Path | None = None) -> Listing:
+def list_activations(texts: Sequence[str] = (), *, plot: Path | None = None) -> ActivationList:
     """The activations that `texts` name, or all that are registered. `plot` is a file for their curves."""
     load_plugins()
     if plot:
         plot_curves(plot, texts)
     chosen = [describe(activation.name, activation.arguments) for activation in map(parse_activation, texts)]
-    return Listing(chosen or [describe(name, {}) for name in ACTIVATIONS], plot)
+    return ActivationList(chosen or [describe(name, {}) for name in ACTIVATIONS], plot)
 
 
 def describe(name: str, arguments: Mapping[str, object]) -> Description:
@@ -65,6 +67,7 @@ def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
 
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise DetlabError(f"{path}: a plot is a .png, .svg or .pdf file.")
+    refuse_foreign(path, lambda content: PLOT_MARK.encode() in content)
     texts = activations or [name for name in ACTIVATIONS if not any(p.default is p.empty for p in _settings(name))]
     columns = min(len(texts), 4)
     rows = math.ceil(len(texts) / columns)
@@ -77,4 +80,4 @@ def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
         axes.grid(alpha=0.3)
     figure.legend(lines, ["f(x)", "derivative"], loc="outside lower center", ncols=2, frameon=False)
     with atomic(path) as temporary:
-        figure.savefig(temporary, dpi=90)
+        figure.savefig(temporary, dpi=90, metadata={"Creator": PLOT_MARK})

@@ -3,6 +3,7 @@
 Both list rows of `[from, repeats, module, arguments]`. Every rule that their YAML does not show ends here.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from pydantic import Field
 from detlab.cfg.schema import Schema
 from detlab.models.blocks.registry import BLOCKS, Channels, Ratio, Repeats
 from detlab.models.registry import SUPPLIED, parameters_of
-from detlab.models.spec import MAX_CLASSES, MAX_LAYERS, Scale, choose_scale
+from detlab.models.spec import MAX_CLASSES, MAX_LAYERS, ModelSpec, Scale, choose_scale
 from detlab.utils.errors import DetlabError, suggest
 
 
@@ -121,6 +122,15 @@ def translate(document: dict[str, Any], source: str, scale: str | None = None) -
     rows, split = translator.rows, len(file.backbone)
     regions = {"backbone": rows[:split], "neck": rows[split:-1], "head": rows[-1]}
     return {"activation": file.activation, "classes": file.nc, **regions}
+
+
+def ambiguities(spec: ModelSpec) -> Iterator[str]:
+    """Say which block was built for each name that two projects build differently. A checkpoint's tensors settle it."""
+    if any(layer.block == "A2C2f" and layer.arguments["attention"] for layer in spec.layers):
+        yield (
+            "A2C2f is built as Ultralytics builds it for YOLO12, with a 7×7 positional convolution. YOLOv12's own "
+            "repository has another block under that name, so its parameter counts and its weights do not apply."
+        )
 
 
 def _refuse_other_tasks(rows: list[Any], source: str) -> None:

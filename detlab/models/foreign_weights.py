@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from detlab.models.blocks.conv import Conv, ParallelConvs
 from detlab.models.detector import Detector
 from detlab.models.dialects import ForeignFile, is_foreign, translate
-from detlab.models.pickles import Record, modules_of, plain_copy, read_pickle, tensors_of
+from detlab.models.pickles import InertObject, modules_of, plain_copy, read_pickle, tensors_of
 from detlab.models.sites import Activation, Rule, activation_of
 from detlab.models.spec import ModelSpec, resolve
-from detlab.models.unfusing import unfuse
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 
@@ -32,7 +33,7 @@ def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
     """A new detector with the file's network, activations and class names, and the file's tensors under its names."""
     checkpoint = read_pickle(path)
     places = [checkpoint.get("ema"), checkpoint.get("model")] if isinstance(checkpoint, dict) else [checkpoint]
-    pickled = next((content for content in places if isinstance(content, Record)), Record())
+    pickled = next((content for content in places if isinstance(content, InertObject)), InertObject())
     try:
         config = plain_copy(vars(pickled).get("yaml"))
         if not (isinstance(config, dict) and is_foreign(config)):
@@ -46,7 +47,7 @@ def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
     _check_settings(model, modules)
     model.class_names, model.imgsz = _class_names(names, spec.classes), _training_size(checkpoint)
     tensors = _tensors(modules, model)
-    if unfuse(model, tensors):
+    if _unfuse(model, tensors):
         log.warning(
             f"{path} was saved fused. It predicts as it did, but to fine-tune, use the file from before fusing."
         )
@@ -61,7 +62,7 @@ def _spec(config: dict[str, Any], source: str) -> ModelSpec:
     return resolve(translate(known, source), source)
 
 
-def _with_branches_left(spec: ModelSpec, modules: dict[str, Record]) -> tuple[ModelSpec, dict[str, Record]]:
+def _with_branches_left(spec: ModelSpec, modules: dict[str, InertObject]) -> tuple[ModelSpec, dict[str, InertObject]]:
     """Their fusing drops one branch of an end-to-end head. The NMS-free one, if it is left, fills both places."""
     head = spec.layers[-1]
     prefix = f"model.{head.index}."
@@ -75,31 +76,36 @@ def _with_branches_left(spec: ModelSpec, modules: dict[str, Record]) -> tuple[Mo
     return spec, modules
 
 
-def _activation(place: str, module: Record) -> Activation:
+def _activation(place: str, module: InertObject) -> Activation:
     try:
         return activation_of(type(module).__name__, vars(module))
     except DetlabError as error:
         raise DetlabError(f"{place}: {error}") from error
 
 
-def _with_activations(spec: ModelSpec, modules: dict[str, Record]) -> Detector:
+def _with_activations(spec: ModelSpec, modules: dict[str, InertObject]) -> Detector:
     """The network with what the file holds at each site, whatever its YAML asked for."""
     activations = {
         name: _activation(f"{spec.source}: {name}", module) for name, module in modules.items() if name.endswith(".act")
     }
-    sites = Detector(spec).sites()
+    model = Detector(spec)
+    sites = model.sites()
     for name in sorted(sites.keys() ^ activations.keys()):
         if name in sites or activations[name].name != "identity":
             raise _changed_code(spec, name)
     commonest = Counter(str(activations[name]) for name in sites).most_common(1)
     usual = [activations[name] for name in sites if str(activations[name]) == commonest[0][0]][:1]
     exceptions = [Rule(name, activations[name]) for name in sites if activations[name] not in usual]
-    return Detector(replace(spec, rules=(*(Rule("*", activation) for activation in usual), *exceptions)))
+    spec = replace(spec, rules=(*(Rule("*", activation) for activation in usual), *exceptions))
+    if any(site.activation != activations[name] for name, site in sites.items()):
+        return Detector(spec)
+    model.spec = spec  # building it again would take a tenth of a second, and give the same
+    return model
 
 
-def _check_settings(model: Detector, modules: dict[str, Record]) -> None:
+def _check_settings(model: Detector, modules: dict[str, InertObject]) -> None:
     for name, module in model.named_modules():
-        held, built = vars(modules.get(name, Record())), vars(module)
+        held, built = vars(modules.get(name, InertObject())), vars(module)
         for theirs, ours in SETTINGS.items():
             if theirs in held and ours in built and plain_copy(held[theirs]) != plain_copy(built[ours]):
                 raise _changed_code(model.spec, f"{name}.{theirs}")
@@ -112,7 +118,7 @@ def _changed_code(spec: ModelSpec, place: str) -> DetlabError:
     )
 
 
-def _tensors(modules: dict[str, Record], model: Detector) -> dict[str, Tensor]:
+def _tensors(modules: dict[str, InertObject], model: Detector) -> dict[str, Tensor]:
     wanted, tensors = model.state_dict(), {}
     for prefix, module in modules.items():
         for key, tensor in tensors_of(module).items():
@@ -123,7 +129,7 @@ def _tensors(modules: dict[str, Record], model: Detector) -> dict[str, Tensor]:
                 tensors[name] = tensor
 
     for name, norm in model.named_modules():  # another epsilon has the same effect as a part of the variance
-        eps, variance = vars(modules.get(name, Record())).get("eps"), f"{name}.running_var"
+        eps, variance = vars(modules.get(name, InertObject())).get("eps"), f"{name}.running_var"
         if isinstance(norm, nn.BatchNorm2d) and isinstance(eps, float) and variance in tensors:
             tensors[variance] = tensors[variance].float() + (eps - norm.eps)
     return tensors
@@ -142,3 +148,34 @@ def _training_size(checkpoint: Any) -> int | None:
         case {"train_args": {"imgsz": int(size)}} | {"opt": {"imgsz": int(size)}} if 32 <= size <= 8192:
             return size
     return None
+
+
+def _unfuse(model: nn.Module, tensors: dict[str, Tensor]) -> bool:
+    """Move each convolution's bias into its BatchNorm, which keeps the outputs. Tell whether one had been fused."""
+    fused = False
+    for name, module in model.named_modules():
+        if f"{name}.conv.bias" not in tensors:
+            continue
+        if isinstance(module, ParallelConvs):
+            _part_branches(name, module, tensors)
+        elif isinstance(module, Conv) and isinstance(module.bn, nn.BatchNorm2d):
+            bias, mean = f"{name}.conv.bias", f"{name}.bn.running_mean"
+            if mean not in tensors:
+                neutral = module.bn.state_dict() | {"running_var": module.bn.get_buffer("running_var") - module.bn.eps}
+                tensors |= {f"{name}.bn.{key}": tensor for key, tensor in neutral.items()}
+                tensors[f"{name}.bn.bias"], fused = tensors.pop(bias), True
+            elif tensors[mean].shape == tensors[bias].shape:  # as in the released YOLO12 files
+                tensors[mean] = tensors[mean].float() - tensors.pop(bias).float()
+    return fused
+
+
+def _part_branches(name: str, module: ParallelConvs, tensors: dict[str, Tensor]) -> None:
+    """The largest branch gets the one convolution that the file holds, and the others get zeros."""
+    large, *others = module.branch_names
+    for key in ("conv.weight", "conv.bias"):
+        if f"{name}.{key}" in tensors:
+            tensors[f"{name}.{large}.{key}"] = tensors.pop(f"{name}.{key}")
+    for other in others:
+        weight = module.get_parameter(f"{other}.conv.weight")
+        tensors[f"{name}.{other}.conv.weight"] = torch.zeros_like(weight)
+        tensors[f"{name}.{other}.conv.bias"] = torch.zeros(len(weight))

@@ -1,6 +1,7 @@
-"""Reading a pickled PyTorch checkpoint as data. Each class or function that it names is replaced by an inert record."""
+"""Reading a pickled PyTorch checkpoint as data. Each class or function that it names is replaced by an inert object."""
 
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ MAX_VALUES = 200_000  # modules, or plain values, with everything that is shared
 MAX_DEPTH = 32
 
 
-class Record:
+class InertObject:
     """What an object's attributes were. Its class has the original's name, and none of its code."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -25,12 +26,13 @@ class Record:
 
 
 def read_pickle(path: Path) -> Any:
-    """The content of a file that `torch.save` wrote, with a `Record` for each object."""
+    """The content of a file that `torch.save` wrote, with an `InertObject` for each object."""
     if not path.is_file():
         raise DetlabError(f"{path}: no such file. detlab downloads no weights; give the path of a file that you have.")
     try:
+        _check_sums(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [Record, *((_stand_in(name), name) for name in names)]
+        stand_ins: list[Any] = [InertObject, *((_stand_in(name), name) for name in names)]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damaged bytes can raise anything
@@ -40,19 +42,26 @@ def read_pickle(path: Path) -> Any:
         ) from error
 
 
+def _check_sums(path: Path) -> None:
+    """Read each member of the zip file, which checks its CRC as `torch.load` does not. PyTorch can save without any."""
+    with zipfile.ZipFile(path) as archive:
+        if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
+
+
 def _stand_in(name: str) -> Any:
     if name == "dill._dill._load_type":  # gives a class. Ultralytics 8.0 to 8.2 saved with dill where it was installed.
-        return lambda _: Record
-    return type(name.rpartition(".")[2], (Record,), {})
+        return lambda _: InertObject
+    return type(name.rpartition(".")[2], (InertObject,), {})
 
 
-def modules_of(root: Record) -> dict[str, Record]:
+def modules_of(root: InertObject) -> dict[str, InertObject]:
     """A pickled module's descendants by their dotted names."""
-    found: dict[str, Record] = {}
+    found: dict[str, InertObject] = {}
     waiting = [("", root)]
     while waiting:
         prefix, module = waiting.pop()
-        children = {f"{prefix}{name}": child for name, child in _entries(module, "_modules", Record).items()}
+        children = {f"{prefix}{name}": child for name, child in _entries(module, "_modules", InertObject).items()}
         found |= children
         waiting += [(f"{name}.", child) for name, child in children.items()]
         if len(found) > MAX_VALUES or prefix.count(".") > MAX_DEPTH:
@@ -60,7 +69,7 @@ def modules_of(root: Record) -> dict[str, Record]:
     return found
 
 
-def tensors_of(module: Record) -> dict[str, Tensor]:
+def tensors_of(module: InertObject) -> dict[str, Tensor]:
     """A pickled module's own parameters and buffers."""
     return _entries(module, "_parameters", Tensor) | _entries(module, "_buffers", Tensor)
 
@@ -83,7 +92,7 @@ def plain_copy(content: Any) -> Any:
     return copy(content, 0)
 
 
-def _entries(module: Record, attribute: str, kind: type) -> dict[str, Any]:
+def _entries(module: InertObject, attribute: str, kind: type) -> dict[str, Any]:
     entries = vars(module).get(attribute)
     pairs = entries.items() if isinstance(entries, dict) else ()
     return {name: value for name, value in pairs if isinstance(name, str) and isinstance(value, kind)}

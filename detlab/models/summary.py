@@ -1,6 +1,7 @@
 """A detector's layers, shapes, parameters and work, counted without any arithmetic."""
 
 import copy
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from detlab.models.detector import Detector
 from detlab.models.plugins import load_plugins
 from detlab.models.weights import load_weights
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import atomic, refuse_foreign
 
 MAX_IMGSZ = 8192
 
@@ -61,8 +63,16 @@ def inspect_model(
     spec = (load_weights(Path(model)).spec if holds_weights else load_spec(model, scale)).changed(act=act, classes=nc)
     summary = summarise(Detector(spec.without_downloads()), imgsz)
     if save:
-        write_yaml(save, spec.to_document())
+        refuse_foreign(save, lambda content: content == _signed(content.partition(b"\n")[2]))
+        with atomic(save) as temporary:
+            write_yaml(temporary, spec.to_document())
+            temporary.write_bytes(_signed(temporary.read_bytes()))
     return summary
+
+
+def _signed(text: bytes) -> bytes:
+    """Put a comment first whose checksum tells later whether the user has edited the file."""
+    return b"# Written by `detlab model --save` (checksum %08x). You may edit it.\n%b" % (zlib.crc32(text), text)
 
 
 def summarise(model: Detector, imgsz: int = 640) -> Summary:

@@ -14,7 +14,7 @@ from detlab.utils.errors import DetlabError
 from detlab.utils.tensor_files import read_tensors, write_tensors
 
 
-class Header(Schema):
+class WeightsHeader(Schema):
     format: Literal["weights"] = "weights"
     version: Literal[1] = 1
     model: dict[str, Any]
@@ -23,7 +23,7 @@ class Header(Schema):
 
 
 def save_weights(path: Path, model: Detector) -> None:
-    header = Header(model=model.spec.to_document(), class_names=model.class_names, imgsz=model.imgsz)
+    header = WeightsHeader(model=model.spec.to_document(), class_names=model.class_names, imgsz=model.imgsz)
     write_tensors(path, model.state_dict(), header.model_dump())
 
 
@@ -33,7 +33,7 @@ def load_weights(path: Path) -> Detector:
         model, tensors = read_foreign(path)
     else:
         tensors, content = read_tensors(path, "weights", version=1)
-        header = Header.parse(content, str(path))
+        header = WeightsHeader.parse(content, str(path))
         model = Detector(resolve(header.model, str(path)).without_downloads())
         model.class_names, model.imgsz = header.class_names, header.imgsz
     _load_strictly(model, tensors, str(path))

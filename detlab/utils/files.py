@@ -1,7 +1,7 @@
 """Reading users' files within a limit, and writing ours so that a crash never leaves half of one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -37,6 +37,12 @@ def read_json(path: Path, kind: type[Content]) -> Content | None:
         return msgspec.json.decode(read_bytes(path, limit=2**28), type=kind, dec_hook=lambda _, text: Path(text))
     except msgspec.DecodeError as error:
         raise DetlabError(f"{path}: damaged, or written by another version of detlab ({error}).") from error
+
+
+def refuse_foreign(path: Path, is_ours: Callable[[bytes], bool]) -> None:
+    """Raise an error if writing `path` would replace a file whose content detlab did not write."""
+    if os.path.lexists(path) and not (path.is_file() and is_ours(read_bytes(path, limit=2**31))):
+        raise DetlabError(f"{path} exists, and is not as detlab wrote it, so it is not replaced. Give another name.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import detlab
 from detlab.cli.main import main
 from detlab.deploy.export import export_onnx
-from detlab.deploy.layouts import Header
+from detlab.deploy.layouts import OnnxHeader
 from detlab.deploy.runtime import OnnxNetwork
 from detlab.models.activations import ACTIVATIONS, Elementwise
 from detlab.models.catalogue import shipped_models
@@ -122,7 +122,7 @@ def test_an_nms_free_model_gives_its_best_rows(dynamic, lively, tiny, tmp_path):
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 99))
 def test_unpacking_undoes_packing(batch, anchors, classes, nms_free, seed):
     facts = {"class_names": None, "imgsz": 64, "stride": 32, "dynamic": True, "activations": ()}
-    header = Header(classes=classes, layout="ultralytics", nms_free=nms_free, **facts)
+    header = OnnxHeader(classes=classes, layout="ultralytics", nms_free=nms_free, **facts)
     random = torch.Generator().manual_seed(seed)
     boxes, scores = (torch.rand(batch, anchors, width, generator=random) + 0.01 for width in (4, classes))
 
@@ -213,3 +213,35 @@ def test_published_weights_keep_their_ap(real_data, tmp_path):
     ap = detlab.export(weights, tmp_path / "model.onnx", imgsz=160, data=data, int8=True, calibration_images=16).AP
     assert ap["fp32"] == pytest.approx(ap["pytorch"], abs=0.002)
     assert ap["int8"] > 0.9 * ap["fp32"] > 0.08
+
+
+@pytest.mark.parametrize("task", [None, "detect"])
+def test_ultralytics_stops_at_our_layout_and_is_told_why(task, static, val_images):
+    ultralytics = pytest.importorskip("ultralytics")
+    with pytest.raises(ValueError, match="--layout ultralytics"):
+        ultralytics.YOLO(static, task=task).predict(val_images[0], verbose=False)
+
+
+def test_a_damaged_file_is_refused_and_a_rewritten_one_is_not(static, tmp_path):
+    content, graph = bytearray(static.read_bytes()), onnx.load(static)
+    start = content.index(max((tensor.raw_data for tensor in graph.graph.initializer), key=len))
+    content[start : start + 1024] = bytes(1024)
+    (tmp_path / "damaged.onnx").write_bytes(content)
+    with pytest.raises(DetlabError, match="damaged"):
+        detlab.Predictor(tmp_path / "damaged.onnx")
+    graph.doc_string = "edited"
+    onnx.save(graph, tmp_path / "edited.onnx")
+    assert detlab.Predictor(tmp_path / "edited.onnx").imgsz == 64
+
+
+def test_only_our_own_file_is_replaced_and_only_by_a_finished_export(static, trained, shapes, tmp_path):
+    (tmp_path / "theirs.onnx").write_bytes(b"another tool's")
+    with pytest.raises(DetlabError, match="not replaced"):
+        detlab.export(trained, tmp_path / "theirs.onnx")
+    ours, data = Path(shutil.copy(static, tmp_path)), shutil.copytree(shapes.parent, tmp_path / "data")
+    image = next(data.glob("images/val/*"))
+    image.write_bytes(image.read_bytes().replace(b"\xff\xda\x00\x0c\x03\x01", b"\xff\xda\x00\x0c\x03\x09"))  # its scan
+    with pytest.raises(DetlabError, match=image.name):
+        detlab.export(trained, ours, imgsz=32, data=data)
+    assert ours.read_bytes() == static.read_bytes()
+    assert detlab.export(trained, ours, imgsz=32).path.read_bytes() != static.read_bytes()

@@ -1,8 +1,10 @@
 import json
 import os
 import shutil
+import signal
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -16,7 +18,8 @@ import detlab
 from detlab.cli.main import main
 from detlab.data.images import read_image
 from detlab.data.readers import read_data
-from detlab.deploy.sources import find_items
+from detlab.deploy.prediction_files import PredictionWriter
+from detlab.deploy.sources import find_items, frames_of
 from detlab.utils.errors import DetlabError
 
 CONF = 0.03
@@ -37,8 +40,8 @@ def assert_same(first, second, scale=1):
     np.testing.assert_allclose(first.boxes, second.boxes * scale, atol=0.01)
 
 
-def write_video(path, frames):
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"FFV1"), 12, frames[0].shape[1::-1])  # lossless
+def write_video(path, frames, codec="FFV1"):  # which is lossless
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), 12, frames[0].shape[1::-1])
     for frame in frames:
         writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
     writer.release()
@@ -255,3 +258,127 @@ def test_output_inside_a_dataset_does_not_become_data(trained, shapes, tmp_path)
     before = read_data(data).splits
     detlab.predict(trained, data / "images", out=data / "runs/predict")
     assert all(split.fingerprint() == before[name].fingerprint() for name, split in read_data(data).splits.items())
+
+
+def test_every_object_is_reported_unless_the_user_sets_a_cap(trained, image):
+    options = {"imgsz": 384, "conf": 0, "iou": 1}
+    assert len(detlab.Predictor(trained, **options)(image)[0].scores) == 48**2 + 24**2
+    assert len(detlab.Predictor(trained, **options, max_detections=1200)(image)[0].scores) == 1200
+
+
+@pytest.mark.parametrize("damage", ["none", "middle", "end"])
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [("avi", "MJPG"), ("mkv", "MJPG"), ("mkv", "mp4v"), ("mp4", "mp4v"), ("wmv", "WMV2")]
+)
+def test_a_video_that_loses_a_few_frames_is_named_with_the_count(suffix, codec, damage, tmp_path):
+    path, errors = tmp_path / f"clip.{suffix}", []
+    write_video(path, np.random.default_rng(0).integers(0, 256, (200, 48, 64, 3), np.uint8), codec)
+    content = bytearray(path.read_bytes())
+    size = len(content)
+    if damage == "middle":
+        content[size // 2 : size // 2 + size // 25] = bytes(size // 25)
+    path.write_bytes(content[: size * 95 // 100] if damage == "end" else content)
+    frames = len(list(frames_of(find_items(path), errors.append)))
+    if damage == "none":
+        assert (frames, errors) == (200, [])
+    elif (suffix, damage) == ("mp4", "end"):  # its index is at the end
+        assert "no frame can be decoded" in str(errors[0])
+    else:
+        assert 160 < frames < 200 and f"{frames} of its 200 frames" in str(errors[0])
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp", "tif"])
+def test_each_frame_of_an_animation_is_predicted(suffix, predictor, trained, val_images, tmp_path):
+    first, *others = frames = [Image.open(file).convert("P").convert("RGB") for file in val_images[:3]]
+    first.save(tmp_path / f"clip.{suffix}", save_all=True, append_images=others, lossless=True, duration=100)
+    result = detlab.predict(trained, tmp_path, conf=CONF, out=tmp_path / "out")
+    assert [prediction.frame for prediction in result.predictions] == [0, 1, 2]
+    for ours, expected in zip(result.predictions, predictor(frames), strict=True):
+        assert_same(ours, expected)
+    assert frames_in(tmp_path / "out/pictures/clip.mp4") == 3
+
+
+def test_images_in_other_formats_are_named(trained, image, tmp_path):
+    for name in ("a.jp2", "b.ppm", "c.tga", "d.png"):
+        Image.fromarray(image).save(tmp_path / name)
+    result = detlab.predict(trained, tmp_path)
+    assert result.images == 1
+    assert result.unreadable == [
+        f"{tmp_path / name}: detlab does not read this format. Convert it to PNG."
+        for name in ("a.jp2", "b.ppm", "c.tga")
+    ]
+
+
+def frames_in(video):
+    return len(list(frames_of(find_items(video), pytest.fail)))
+
+
+@pytest.fixture
+def command(trained, val_images, tmp_path):
+    """It predicts on a photo, a video of 40 frames and another photo, and takes the name of --out."""
+    (source := tmp_path / "source").mkdir()
+    write_video(source / "b.avi", [read_image(file) for file in val_images] * 5)
+    for name in ("a.jpg", "c.jpg"):
+        shutil.copy(val_images[0], source / name)
+    words = ["predict", f"--weights={trained}", f"--source={source}", f"--conf={CONF}", "--batch=1"]
+    return lambda out, *more: main([*words, f"--out={tmp_path / out}", *more])
+
+
+def assert_kept_and_continues(command, out):
+    done = json.loads((out / "predictions.json").read_text())
+    assert 1 < len(done) < 41 and frames_in(out / "pictures/b.mp4") >= len(done) - 1
+    assert command(out) == command(out, "--resume", "--iou=0.1") == 2
+    assert command(out, "--resume") == command("whole") == 0
+    ours, whole = (
+        {f.relative_to(top): content for f, content in contents(top).items()} for top in (out, out.parent / "whole")
+    )
+    assert ours.keys() == whole.keys() and frames_in(out / "pictures/b.mp4") == 40
+    assert all(ours[file] == whole[file] for file in whole if file.suffix != ".mp4")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_is_done(number, command, tmp_path, monkeypatch, capsys):
+    save = PredictionWriter.save
+
+    def save_and_signal(self, frame, prediction):
+        save(self, frame, prediction)
+        if frame.index == 20:
+            signal.raise_signal(number)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(PredictionWriter, "save", save_and_signal)
+        assert command("out") == 128 + number
+    assert "Stopped after 22 images" in capsys.readouterr().err
+    assert_kept_and_continues(command, tmp_path / "out")
+
+
+def test_a_full_disk_keeps_what_is_done(command, tmp_path, monkeypatch, capsys):
+    room = iter([2**30] * 20)
+    with monkeypatch.context() as patches:
+        patches.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(room, 1000)))
+        assert command("out") == 2
+    assert "the disk is full. What was done is kept" in capsys.readouterr().err
+    assert_kept_and_continues(command, tmp_path / "out")
+
+
+def test_the_json_stays_whole_when_it_cannot_grow(command, tmp_path):
+    resource = pytest.importorskip("resource")
+    assert command("whole", "--no-pictures") == 0
+    whole, limits = (tmp_path / "whole/predictions.json").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) // 2, limits[1]))
+    try:
+        with pytest.raises(DetlabError, match="File too large"):
+            weights = json.loads((tmp_path / "whole/predict_settings.json").read_text())["weights"]
+            detlab.predict(weights, tmp_path / "source", conf=CONF, batch=1, out=tmp_path / "out", pictures=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert 10 < len(json.loads((tmp_path / "out/predictions.json").read_text())) < 42
+    assert command("out", "--no-pictures", "--resume") == 0
+    assert (tmp_path / "out/predictions.json").read_bytes() == whole
+
+
+def test_resuming_on_other_files_is_refused(command, tmp_path, capsys):
+    assert command("out") == 0
+    (tmp_path / "source/a.jpg").rename(tmp_path / "source/a.png")
+    assert command("out", "--resume") == 2
+    assert "begun on other files" in capsys.readouterr().err

@@ -126,3 +126,16 @@ def test_the_listing_defines_and_plots_every_activation(tmp_path):
     assert all(entry.definition for entry in listing.activations[:16])
     with pytest.raises(DetlabError, match=r"\.png"):
         list_activations(plot=tmp_path / "curves.txt")
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
+def test_a_plot_replaces_only_an_earlier_plot(suffix, tmp_path):
+    path = tmp_path / f"curves.{suffix}"
+    list_activations(["relu"], plot=path)
+    first = path.read_bytes()
+    list_activations(["silu"], plot=path)
+    assert path.read_bytes() != first
+    path.write_bytes(b"a user's picture")
+    with pytest.raises(DetlabError, match="not replaced"):
+        list_activations(["relu"], plot=path)
+    assert path.read_bytes() == b"a user's picture"

@@ -257,3 +257,19 @@ def test_published_yolov5n_is_the_shipped_network(real_data):
 def test_published_yolov5n_scores_its_known_ap(real_data):
     scores = detlab.val(weights=real_data / "weights/yolov5n.pt", data=real_data / "coco", imgsz=640, iou=0.65)
     assert scores.metrics["AP"] == pytest.approx(0.3066, abs=0.003)
+
+
+@given(share=st.floats(0.01, 0.95))
+def test_a_file_with_a_zeroed_part_is_refused(whole_file, share):
+    content, damaged = bytearray(whole_file.read_bytes()), whole_file.with_name("zeroed.pt")
+    start = int(share * len(content))
+    content[start : start + 2**14] = bytes(2**14)
+    damaged.write_bytes(content)
+    with pytest.raises(DetlabError, match="damaged"):
+        load_weights(damaged)
+
+
+def test_a_file_that_was_saved_without_checksums_loads(build_peer, tmp_path, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    assert load_weights(save(build_peer("yolov8n"), tmp_path / "quick.pt")).spec.classes

@@ -176,3 +176,22 @@ def test_any_change_to_a_file_is_refused_or_runs(data, small, write_model):
     boxes, scores = model.decode(model(torch.rand(2, 3, 2 * model.stride, 3 * model.stride)))
     assert boxes.isfinite().all()
     assert scores.shape == (*boxes.shape[:2], model.spec.classes)
+
+
+def test_saving_replaces_only_its_own_unedited_file(tiny, tmp_path):
+    path = tmp_path / "saved.yaml"
+    for classes in (2, 3):
+        inspect_model(tiny["model"], nc=classes, save=path)
+    assert load_spec(path).classes == 3
+    for content in (path.read_text().replace("classes: 3", "classes: 4"), "names: [cat]\n", ""):
+        path.write_text(content)
+        with pytest.raises(DetlabError, match="not replaced"):
+            inspect_model(tiny["model"], save=path)
+        assert path.read_text() == content
+
+
+def test_a_block_with_two_meanings_says_which_was_built(write_model, warned):
+    rows = {"backbone": [[-1, 1, "Conv", [64, 3, 2]], [-1, 1, "A2C2f", [64, True, 1]]]}
+    load_spec(write_model(rows | {"head": [[[1], 1, "Detect", ["nc"]]]}))
+    load_spec("yolo12n")
+    assert len(warned) == 1 and "as Ultralytics builds it" in warned[0]
