@@ -8,7 +8,7 @@ from detlab.api.loading import load
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy import require_onnx
-from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner
+from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner, naming_memory_errors
 from detlab.models.detector import Detector
 from detlab.models.weights import transfer
 from detlab.utils.console import log
@@ -41,9 +41,10 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
         model = changed
     # fp16 rounds eight times finer than bf16, whose range only gradients need, and a GPU is as fast in either.
     precision = "fp16" if amp == "auto" and chosen.type == "cuda" else choose_precision(amp, chosen)
-    network = TorchNetwork(model, chosen, precision)
-    if warming:
-        warming.result()
+    with naming_memory_errors(chosen):
+        network = TorchNetwork(model, chosen, precision)
+        if warming:
+            warming.result()
     return network
 
 

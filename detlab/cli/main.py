@@ -62,6 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         stopped = isinstance(error, StoppedError)
         print(error if stopped else f"Error: {error}", file=sys.stderr)
         return 128 + error.args[1] if stopped else 2
+    except MemoryError:
+        print("Error: Out of memory. Give a smaller --batch or --imgsz, or stop other programs.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

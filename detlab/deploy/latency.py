@@ -1,8 +1,6 @@
 """How long networks take over one image, in PyTorch or in ONNX Runtime."""
 
-import gc
 import time
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,7 +8,7 @@ import torch
 
 from detlab.evaluation.inference import Network, exact_kernels
 from detlab.utils.console import log
-from detlab.utils.devices import synchronise
+from detlab.utils.devices import capture_graph, synchronise
 from detlab.utils.seeding import torch_seeded
 
 WARM_UP_TURNS, LEAST_TURNS = 2, 5
@@ -45,18 +43,8 @@ def _repeatable(network: Network, images: torch.Tensor) -> Callable[[], object]:
     if network.device.type != "cuda":
         return lambda: network(images)
     with torch.cuda.device(network.device), exact_kernels():
-        network(images)  # libraries load and plan outside the capture
         try:
-            with warnings.catch_warnings(action="ignore"):  # it warns that the mode is a prototype
-                torch.cuda.set_sync_debug_mode("error")  # to find out now, as a failed capture leaks memory
-            network(images)
-        except RuntimeError:
-            log.warning("This network reads values back from the GPU, so its latency includes Python's time.")
+            return capture_graph(lambda: network(images))
+        except RuntimeError as error:
+            log.warning(f"The latency includes Python's time, since the network cannot run as a CUDA graph: {error}")
             return lambda: network(images)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        graph = torch.cuda.CUDAGraph()
-        gc.collect()  # an old graph that was collected during the capture would invalidate it
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            network(images)
-    return graph.replay

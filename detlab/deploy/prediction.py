@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from detlab.deploy.sources import Frame, Item, count_frames
 from detlab.evaluation.inference import Network, detect
 from detlab.evaluation.postprocess import Thresholds
+from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 from detlab.utils.threads import THREADS
 
@@ -69,7 +70,7 @@ def predictions(
 ) -> Generator[tuple[Frame, Prediction], None, None]:
     """Each of the `frames` of `items` with what is found in it. An image that cannot be read goes to `on_error`."""
     names = network.class_names or tuple(map(str, range(network.classes)))
-    count = count_frames(items)
+    count, most, warned = count_frames(items), getattr(network, "most_objects", None), None
     mixed = count and network.device.type == "cuda" and not any(item.frames for item in items)
     results = detect(
         network,
@@ -84,5 +85,10 @@ def predictions(
     )
     with closing(results):
         for frame, size, found in results:
+            if len(found.scores) == most and frame.name != warned:
+                warned = frame.name
+                log.warning(
+                    f"{printable(frame.name)} fills the file's {most} rows. Export with --layout detlab for more."
+                )
             classes = tuple(names[label] for label in found.labels.tolist())
             yield frame, Prediction(frame.file, frame.index, frame.name, size, *found, classes)

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from detlab.deploy.layouts import HEADER_KEY, INPUT, OnnxHeader
+from detlab.deploy.layouts import BEST_ROWS, HEADER_KEY, INPUT, OnnxHeader
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
 
@@ -27,6 +27,7 @@ class OnnxNetwork:
         self.header = header = _read_header(path, self.session.get_modelmeta().custom_metadata_map)
         self.classes, self.class_names, self.nms_free = header.classes, header.class_names, header.nms_free
         self.imgsz: int | None = header.imgsz
+        self.most_objects = BEST_ROWS if header.best_only else None
 
     def padded_size(self, width: int, height: int) -> tuple[int, int]:
         side, stride = self.header.imgsz, self.header.stride

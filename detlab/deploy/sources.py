@@ -35,7 +35,6 @@ OTHER_IMAGE_SUFFIXES = frozenset(  # of formats that are not read; such a file i
 )
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | PAGED_SUFFIXES | OTHER_IMAGE_SUFFIXES
 WHOLE_VIDEO = 0.9  # of the length that a header promises; in some containers that is only an estimate
-SILENTLY_CUT = ".asf", ".flv", ".wmv"  # FFmpeg does not mind if these end early, so half a second missing counts
 MOST_FAILED_FRAMES = 1000  # in a row, before a video counts as ended
 NEW_SUBFILE_TYPE = 254  # the TIFF tag whose lowest bit marks a page as a thumbnail of another
 DECODE_ALL = """import cv2, os, sys
@@ -228,12 +227,11 @@ def _video_frames(path: Path, name: str) -> Iterator[Frame]:
     if not index:
         raise DetlabError(f"{path}: no frame can be decoded. Copy it again, or convert it to H.264 in an MP4 file.")
     # A whole video has fewer frames than it promises if its rate varies, or if it was trimmed without encoding.
-    suffix, missing = path.suffix.lower(), promised - max(index, seconds * rate + 1)
-    ends_early = missing > (rate / 2 if suffix in SILENTLY_CUT else (1 - WHOLE_VIDEO) * promised)
-    if index < promised and (ends_early or suffix == ".avi" or _ffmpeg_complains(path)):
-        raise DetlabError(
-            f"{path}: damaged or cut short. {index:,} of its {promised:,} frames were read. Copy it again."
-        )
+    counted = promised > 0 and path.suffix.lower() == ".avi"  # in which FFmpeg skips damage without a word
+    ends_early = max(index, seconds * rate + 1) < WHOLE_VIDEO * promised
+    if not 0 < promised <= index and (ends_early or counted or _ffmpeg_complains(path)):
+        frames = f"{index:,} of its {promised:,} frames" if promised > 0 else f"{index:,} frames"
+        raise DetlabError(f"{path}: damaged or cut short. Only {frames} were read. Copy it again.")
 
 
 def _ffmpeg_complains(path: Path) -> bool:

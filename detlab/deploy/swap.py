@@ -2,6 +2,7 @@
 
 import copy
 import math
+import shlex
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -150,7 +151,8 @@ def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
         log.warning(str(error))
         return None
     except StoppedError as error:
-        raise StoppedError(str(error).replace("detlab train", "detlab swap", 1), error.args[1]) from None
+        command = f"detlab swap --resume --out {shlex.quote(str(folder))}"
+        raise StoppedError(f"Stopped. To continue from the last save: {command}", error.args[1]) from None
 
 
 def _ap(scores: Scores) -> float:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from detlab.data.pool import GREY
 from detlab.evaluation.postprocess import Found, Thresholds, load_nms, select
 from detlab.models.accelerated import AcceleratedDetector, above
 from detlab.models.detector import Detector
-from detlab.utils.devices import PRECISIONS
+from detlab.utils.devices import PRECISIONS, exact_fp32
 from detlab.utils.errors import DetlabError
 
 Job = TypeVar("Job")
@@ -146,7 +146,7 @@ def detect(
             yield entry
 
     with ExitStack() as stack:
-        stack.enter_context(_naming_memory_errors(network.device, batch))
+        stack.enter_context(naming_memory_errors(network.device, batch))
         decoders = stack.enter_context(ThreadPoolExecutor(workers))
         runner, runners = stack.enter_context(_runners(network, batches))
         stack.callback(lambda: wait([future for future in running if not future.cancel()]))
@@ -165,22 +165,19 @@ def gpu_runner(device: torch.device) -> Executor:
 @contextmanager
 def exact_kernels(*, cudnn: bool = True) -> Iterator[None]:
     """Inside, fp32 on a GPU is not rounded to TF32, and cuDNN does not time its kernels on each new shape."""
-    backends: Any = torch.backends
-    settings = [
-        (backends.cudnn.conv, "fp32_precision", "ieee"),
-        (backends.cuda.matmul, "fp32_precision", "ieee"),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "enabled", cudnn and backends.cudnn.enabled),
-    ]
-    with ExitStack() as stack:
-        for owner, name, value in settings:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
+    flags = torch.backends.cudnn
+    before = flags.benchmark, flags.enabled
+    flags.benchmark, flags.enabled = False, cudnn and flags.enabled
+    try:
+        with exact_fp32():
+            yield
+    finally:
+        flags.benchmark, flags.enabled = before
 
 
 @contextmanager
-def _naming_memory_errors(device: torch.device, batch: int) -> Iterator[None]:
+def naming_memory_errors(device: torch.device, batch: int = 1) -> Iterator[None]:
+    """Turn a lack of memory into a message with a remedy."""
     try:
         yield
     except Exception as error:

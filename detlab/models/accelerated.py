@@ -58,7 +58,7 @@ class AcceleratedDetector:
                 if module in exact:
                     _run_in_fp32(module)
                 else:
-                    module.weight.data = module.weight.to(dtype)  # once, where autocast would do so for every batch
+                    module.to(dtype)  # once, where autocast would do so for every batch
         self.body.model[-1] = nn.Identity()  # so that the body gives the head's feature maps
 
     def dense(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,8 @@ def one_dnn_forward(block: Conv, dtype: torch.dtype) -> Callable[[Tensor], Tenso
     The bias and the activation then meet the sums while those are still fp32, which is faster and more exact.
     """
     conv, activation = block.conv, ONE_DNN_ACTIVATIONS.get(type(_function_of(block)), "none")
-    arguments = conv.weight.to(dtype), conv.bias, conv.padding, conv.stride, conv.dilation, conv.groups, activation
+    weight, bias = conv.weight.to(dtype), cast(Tensor, conv.bias).clone()  # which stays fp32 when `conv` is cast
+    arguments = weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups, activation
 
     def forward(x: Tensor) -> Tensor:
         y = torch.ops.mkldnn._convolution_pointwise(x.to(dtype), *arguments, [], "")

@@ -245,3 +245,11 @@ def test_only_our_own_file_is_replaced_and_only_by_a_finished_export(static, tra
         detlab.export(trained, ours, imgsz=32, data=data)
     assert ours.read_bytes() == static.read_bytes()
     assert detlab.export(trained, ours, imgsz=32).path.read_bytes() != static.read_bytes()
+
+
+def test_an_image_that_fills_the_rows_of_an_nms_free_file_is_named(lively, tiny, val_images, tmp_path, capsys):
+    file = tmp_path / "dual.yaml"
+    file.write_text(Path(tiny["model"]).read_text().replace("bins: 4", "bins: 1, end_to_end: true"))
+    export_onnx(lively(file), tmp_path / "model.onnx", 128, layout="ultralytics")
+    detlab.predict(tmp_path / "model.onnx", val_images[0], conf=0)
+    assert "fills the file's 300 rows" in capsys.readouterr().err

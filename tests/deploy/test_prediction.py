@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import weakref
@@ -284,7 +285,7 @@ def test_a_video_that_loses_a_few_frames_is_named_with_the_count(suffix, codec, 
     elif (suffix, damage) == ("mp4", "end"):  # its index is at the end
         assert "no frame can be decoded" in str(errors[0])
     else:
-        assert 160 < frames < 200 and f"{frames} of its 200 frames" in str(errors[0])
+        assert 160 < frames < 200 and re.search(f"Only {frames} (of its 200 )?frames", str(errors[0]))
 
 
 @pytest.mark.parametrize("suffix", ["gif", "png", "webp", "tif"])

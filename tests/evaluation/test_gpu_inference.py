@@ -91,7 +91,7 @@ def test_latency_replays_a_graph(weights):
     network, calls = TorchNetwork(detlab.load(weights), GPU), []
     network.model.head.register_forward_hook(lambda *_: calls.append(None))
     (milliseconds,) = latencies([network], 128, seconds=0.1)
-    assert 0 < milliseconds < 20 and len(calls) == 3
+    assert 0 < milliseconds < 20 and len(calls) == 2
 
 
 def test_running_out_of_memory_names_the_remedy(weights, images):
