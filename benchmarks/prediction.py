@@ -43,7 +43,7 @@ def untrained_weights(model: str, data: Path, imgsz: int, path: Path) -> Path:
     from ultralytics.nn.tasks import DetectionModel
 
     from detlab.data.readers import read_data
-    from detlab.deploy.pictures import read_picture, some_files
+    from detlab.deploy.sources import read_picture, some_files
     from detlab.evaluation.inference import letterbox
 
     dataset = read_data(data, ("val",)).splits["val"]

@@ -32,7 +32,7 @@ class Moments(NamedTuple):
 
 
 class LayerStatistics(NamedTuple):
-    """Of the original network, by the name of the module."""
+    """What the original network's modules see, by their names."""
 
     moments: dict[str, Moments]  # of what enters a BatchNorm, or leaves an output convolution
     feeds: dict[str, tuple[str, Tensor]]  # the site that a BatchNorm feeds directly, and its quantiles [1, C, Q, 1]
@@ -127,7 +127,7 @@ def _is_plain_norm(module: nn.Module) -> bool:
 
 
 def _quantiles(x: Tensor) -> Tensor:
-    """[1, C, Q, 1] evenly spaced ones of each channel of `x` [B, C, H, W]."""
+    """Return evenly spaced quantiles [1, C, Q, 1] of each channel of `x` [B, C, H, W]."""
     rows = x.movedim(1, -1).flatten(0, 2)
     picked = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:SAMPLES]
     spacing = max(len(picked) // QUANTILES, 1)

@@ -57,7 +57,7 @@ class Distillation:
 
 
 def _compared_layers(model: Detector) -> list[int]:
-    """Those that the head reads, and those that another layer reads from further back than the one before it."""
+    """Choose the layers to distil: those that the head reads, and the sources of skip connections."""
     *body, head = model.spec.layers
     skips = {source for layer in body for source in layer.inputs if 0 <= source < layer.index - 1}
     single_maps = {layer: model.features[layer] for layer in skips if not model.features[layer].levels}
@@ -65,7 +65,7 @@ def _compared_layers(model: Detector) -> list[int]:
 
 
 def _unexplained_share(given: Tensor, wanted: Tensor) -> Tensor:
-    """Of the variance of features [B, C, H, W]. A channel's constant offset is free, as the next layer absorbs it."""
+    """Return the unexplained share of the variance of features [B, C, H, W]. The next layer absorbs an offset."""
     return _variance(given - wanted) / (_variance(wanted) + 1e-6)
 
 
@@ -74,7 +74,7 @@ def _variance(x: Tensor) -> Tensor:
 
 
 def _detection_errors(boxes: Tensor, scores: Tensor, wanted_boxes: Tensor, wanted_scores: Tensor) -> Tensor:
-    """[2] for scores [B, A, C] and boxes [B, A, 4], each relative to the teacher's total score.
+    """Return the losses [2] of scores [B, A, C] and boxes [B, A, 4], each relative to the teacher's total score.
 
     Scores are compared by their fourth roots. The many low ones then count, and they are all that keeps a class
     alive which the images seldom show.

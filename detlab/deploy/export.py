@@ -74,7 +74,7 @@ class _Decoding(nn.Module):
 
 
 def _traced(model: Detector, header: OnnxHeader, opset: int) -> onnx.ModelProto:
-    """By the tracing exporter, which is ten times as fast as the one on `torch.export`, and writes opsets before 18."""
+    """Export by tracing, which is ten times as fast as `torch.export`, and can write opsets before 18."""
     axes, content = header.output_axes(), io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):  # that a trace may not fit other inputs, which is checked later
@@ -97,7 +97,7 @@ def _traced(model: Detector, header: OnnxHeader, opset: int) -> onnx.ModelProto:
 
 
 def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """With constants folded, and Mish as one operator, which the exporter writes as three."""
+    """Fold constants, and join the three operators that the exporter writes for Mish."""
     simple = ir.from_proto(graph)
     optimizer.optimize_ir(simple, should_fold=lambda node: True)
     if opset >= NATIVE_SINCE[nn.Mish]:
@@ -107,7 +107,7 @@ def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 @torch.inference_mode()
 def _verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
-    """The largest differences of boxes and of scores, or an error if rounding cannot explain them.
+    """Return the largest differences of boxes and of scores, or raise an error if rounding cannot explain them.
 
     A dynamic file is tried at a batch and a shape that it was not traced at. A barely trained network magnifies
     rounding, so beyond the limits the measure is how far PyTorch's own fp32 is from its fp64.
@@ -139,7 +139,7 @@ def _verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
 
 
 def _errors(given: Dense, expected: Dense) -> Tensor:
-    """[2] the largest of the boxes and of the scores."""
+    """Return the largest differences [2] of the boxes and of the scores."""
     return torch.stack([(ours - theirs).abs().max() for ours, theirs in zip(given, expected, strict=True)])
 
 

@@ -16,7 +16,7 @@ WARM_UP_TURNS, LEAST_TURNS = 2, 5
 
 @torch.no_grad()  # a capture in inference mode would leave the GPU's generator unusable to later ones
 def latencies(networks: Sequence[Network], imgsz: int, seconds: float = 1.0) -> list[float]:
-    """Each network's median milliseconds from one square image to dense boxes and scores, over about `seconds` in all.
+    """Time each network for a share of `seconds`, and return its median milliseconds on one square image.
 
     The networks take turns, so that a change in the machine's load meets them all.
     """

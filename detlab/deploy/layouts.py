@@ -18,7 +18,7 @@ BEST_ROWS = 300
 
 
 class OnnxHeader(Schema):
-    """All that it takes to use an exported file.
+    """The metadata of an exported file, which tells how to use it.
 
     Its input is RGB images [B, 3, H, W] in 0..1. Its outputs, in pixels of the input, are one of:
 
@@ -55,7 +55,7 @@ class OnnxHeader(Schema):
         return self.layout == "ultralytics" and self.nms_free
 
     def output_axes(self) -> dict[str, dict[int, str]]:
-        """Each output's name, and those of its axes that follow the input's size."""
+        """Return each output's name, and those of its axes that follow the input's size."""
         if self.layout == "detlab":
             return {name: {0: "batch", 1: "anchors"} for name in ("boxes", "scores")}
         return {"output0": {0: "batch", 1: "rows"} if self.best_only else {0: "batch", 2: "anchors"}}

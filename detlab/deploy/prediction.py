@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detlab.deploy.sources import Frame, Item, count_frames
 from detlab.evaluation.inference import Network, detect
-from detlab.evaluation.postprocess import Thresholds
+from detlab.evaluation.postprocess import Found, Thresholds
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 from detlab.utils.threads import THREADS
@@ -36,9 +36,9 @@ class Prediction:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         boxes, scores, labels, classes = ([each[key] for each in record["detections"]] for key in RECORD_KEYS)
-        columns = np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, np.int64), tuple(classes)
-        place = record["file"] and Path(record["file"]), record["frame"], record["name"]
-        return cls(*place, (record["width"], record["height"]), *columns)
+        found = Found(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, np.int64))
+        file, size = record["file"] and Path(record["file"]), (record["width"], record["height"])
+        return cls(file, record["frame"], record["name"], size, *found, tuple(classes))
 
     def record(self) -> dict[str, Any]:
         """The prediction as plain values, for JSON."""
@@ -68,7 +68,7 @@ def predictions(
     batch: int,
     on_error: Callable[[DetlabError], None] | None = None,
 ) -> Generator[tuple[Frame, Prediction], None, None]:
-    """Each of the `frames` of `items` with what is found in it. An image that cannot be read goes to `on_error`."""
+    """Yield each of the `frames` of `items` with its prediction. An unreadable image goes to `on_error`."""
     names = network.class_names or tuple(map(str, range(network.classes)))
     count, most, warned = count_frames(items), getattr(network, "most_objects", None), None
     mixed = count and network.device.type == "cuda" and not any(item.frames for item in items)

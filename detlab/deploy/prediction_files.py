@@ -37,7 +37,7 @@ class PredictionWriter:
     """
 
     def __init__(self, folder: Path, settings: dict[str, Any], *, resume: bool) -> None:
-        """Nothing is written yet. With `resume`, the folder may hold earlier work under the same `settings`."""
+        """Check the folder, and write nothing yet. With `resume`, it may hold earlier work with these `settings`."""
         self.folder, self.settings = folder, settings
         self._waiting: deque[tuple[Future[None], Prediction]] = deque()
         self._end = 0  # of the last whole record

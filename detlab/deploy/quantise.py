@@ -12,8 +12,8 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 from detlab.data.dataset import Dataset
 from detlab.deploy.layouts import INPUT
-from detlab.deploy.pictures import read_picture, some_files
 from detlab.deploy.runtime import OnnxNetwork
+from detlab.deploy.sources import read_picture, some_files
 from detlab.evaluation.inference import letterbox
 from detlab.utils.console import progress_bar
 from detlab.utils.files import atomic
@@ -62,7 +62,7 @@ def _decoding_nodes(graph: onnx.GraphProto) -> list[str]:
 
 
 def _inputs(network: OnnxNetwork, files: list[Path], show: Callable[[float], None]) -> Iterator[Feed]:
-    """Each image as `val` and `predict` would give it to the network."""
+    """Yield each image as `val` and `predict` would give it to the network."""
     for done, file in enumerate(files):
         picture = read_picture(file, network.header.imgsz)
         images, _ = letterbox([picture], network.padded_size(*picture.pixels.shape[1::-1]), network.device)

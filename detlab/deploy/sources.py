@@ -1,4 +1,4 @@
-"""What `predict` takes, as one stream of frames that are decoded only when they are wanted."""
+"""Users' images and videos, as one stream of frames that are decoded only when they are wanted."""
 
 import io
 import os
@@ -17,12 +17,23 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
-from detlab.data.images import IMAGE_SUFFIXES, JPEG_FORMATS, MAX_BYTES, BadImageError, fit_image, open_image, read_image
+from detlab.data.dataset import Dataset
+from detlab.data.images import (
+    IMAGE_SUFFIXES,
+    JPEG_FORMATS,
+    MAX_BYTES,
+    TURNS,
+    BadImageError,
+    fit_image,
+    open_image,
+    orientation,
+    read_image,
+)
 from detlab.data.readers.tree import Tree
-from detlab.deploy.pictures import read_picture
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
+from detlab.utils.seeding import generator
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
@@ -76,19 +87,35 @@ class Frame:
             raise
 
     def image(self) -> NDArray[np.uint8]:
-        """[H, W, 3] RGB, upright and at its own size."""
+        """Return the RGB pixels [H, W, 3], upright and at its own size."""
         if self.pixels is not None:
             return self.pixels
         assert self.file
         return read_image(self.file)
 
 
+def read_picture(path: Path, imgsz: int) -> Picture:
+    """Read an image file at the inference size, exactly as `val` does."""
+    pixels = read_image(path, imgsz)
+    try:
+        with path.open("rb") as file, open_image(file) as image:
+            turned = TURNS[orientation(image)][0]
+            return Picture(pixels, image.size[::-1] if turned else image.size)
+    except (BadImageError, OSError) as error:
+        raise DetlabError(f"{path}: changed while it was read ({error}). Try again.") from error
+
+
+def some_files(dataset: Dataset, count: int) -> list[Path]:
+    """Choose images from all over a dataset, the same ones every time."""
+    return [dataset.path(image) for image in generator("some files").permutation(len(dataset))[:count]]
+
+
 def find_items(source: Source) -> Iterable[Item]:
-    """A list, so that a wrong path is found before any work. From a stream, such as a camera, an iterator."""
+    """List and name what a source holds, so that a wrong path is found at once. A stream gives an iterator."""
     taken: set[str] = set()
 
     def claim(place: Path) -> str:
-        """The first that is free of `a`, `a.png`, `a-2`, `a-3`..."""
+        """Take the first free name of `a`, `a.png`, `a-2`, `a-3`..."""
         stem = place.with_suffix("").as_posix()
         names = chain([stem, place.as_posix()], (f"{stem}-{number}" for number in count(2)))
         name = next(name for name in names if name.casefold() not in taken and not name.casefold().endswith(ARRAY))
@@ -154,7 +181,7 @@ def _pixels_of(image: Image.Image) -> NDArray[np.uint8]:
 
 
 def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path | None]]:
-    """Each file with its place below the folder that was named, or pixels."""
+    """Yield each file with its place below the folder that was named, or pixels."""
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
@@ -189,7 +216,7 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
 
 
 def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
-    """A copy [H, W, 3] of an array [H, W, C] or a tensor [C, H, W], with 1, 3 or 4 channels, or of either as [H, W]."""
+    """Copy an array [H, W, C], a tensor [C, H, W] or a grey [H, W] to uint8 [H, W, 3]. C is 1, 3 or 4."""
     described = f"{type(image).__name__} of shape {list(image.shape)} and type {image.dtype}"
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu().movedim(0, -1) if image.ndim == 3 else image.detach().cpu()

@@ -15,7 +15,7 @@ from detlab.cfg.settings import Settings
 from detlab.deploy.alignment import align
 from detlab.deploy.distillation import Distillation
 from detlab.deploy.latency import latencies
-from detlab.deploy.pictures import read_picture, some_files
+from detlab.deploy.sources import read_picture, some_files
 from detlab.evaluation.inference import TorchNetwork, letterbox
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score, write_evaluation
@@ -41,7 +41,7 @@ Stage = Literal["original", "changed", "aligned", "distilled"]
 
 @dataclass(frozen=True, kw_only=True)
 class SwapResult(Scores):
-    """The figures are those of `weights`."""
+    """The outcome of a swap. Its scores are those of `weights`."""
 
     weights: Path
     kept: Stage  # the best after the change
@@ -55,7 +55,7 @@ class SwapResult(Scores):
 
 @dataclass(frozen=True, eq=False)
 class SwapPlan(Plan):
-    """Its model has the weights of `original`, under the new activations."""
+    """The plan of a swap, whose model has the weights of `original`, under the new activations."""
 
     original: Detector
 
@@ -84,7 +84,7 @@ def plan_swap(settings: Settings) -> SwapPlan:
 
 
 def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> SwapResult:
-    """All that needs no distilled weights comes first, so that a time budget can be spent to its end."""
+    """Run the stages. All that needs no distilled weights comes first, so that distilling can use up the time."""
     settings = plan.settings
     imgsz, validation = int(settings.imgsz), plan.data.splits["val"]
     with run_folder.opened(folder, plan, resume=resume), working_on(plan.device, int(settings.threads)):
@@ -144,7 +144,7 @@ def _aligned(plan: SwapPlan) -> Detector:
 
 
 def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
-    """None if it diverges."""
+    """Train the model to match the original, and return None if that diverges."""
     try:
         return fit(plan, folder, resume=True, started=started, objective=partial(Distillation, original=plan.original))
     except DivergedError as error:

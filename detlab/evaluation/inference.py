@@ -101,7 +101,7 @@ def detect(
     window: int = 1,
     on_error: Callable[[DetlabError], None] | None = None,
 ) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
-    """Each job with its image's size and detections, in order. One that cannot be read goes to `on_error`, if given.
+    """Yield each job with its image's size and detections, in order. An unreadable one goes to `on_error`, if any.
 
     A picture waits for others of its shape for at most `window` batches. `count` is about the number of jobs, or
     None for a live source, which is read only two batches ahead. No batch, and so no result, depends on timing.
@@ -228,7 +228,8 @@ def _run(
         images = _as_images(canvases, network.device)
         if stream is not None and planned and count < batch:
             full = torch.cat([images, images.new_zeros(batch - count, *images.shape[1:])])
-            candidates = above(*(output[:count] for output in network(full)), thresholds.conf)
+            boxes, scores = network(full)
+            candidates = above(boxes[:count], scores[:count], thresholds.conf)
         elif isinstance(network, TorchNetwork):
             candidates = network.model.candidates(images, thresholds.conf)
         else:
@@ -255,7 +256,7 @@ def _as_images(canvases: Tensor, device: torch.device) -> Tensor:
 
 
 def _ahead(items: Iterable[Job], count: int) -> Iterator[Job]:
-    """The same items, each given out only once `count` later ones have been taken from `items`."""
+    """Yield each item only once `count` later ones have been taken from `items`."""
     held: deque[Job] = deque()
     for item in items:
         held.append(item)

@@ -22,7 +22,7 @@ from detlab.utils.errors import DetlabError
 
 
 class Validator:
-    """With `keep`, decoded images stay in memory for the next call, if they fit."""
+    """Runs networks over a split. With `keep`, decoded images stay in memory for the next call, if they fit."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Validator:
         self._picture = functools.cache(read) if keep else read
 
     def detections(self, network: Network, batch: int | None = None) -> Detections:
-        """Several ranks share out the batches of one process, and each gets all the detections."""
+        """Detect the objects in every image. Several ranks share out the batches, and each gets all the results."""
         labels = match_classes(network, self.dataset)
         batch = batch or default_batch(network.device, self.imgsz)
         batches = self._batches(network, batch)[ranks.mine()]
@@ -53,8 +53,8 @@ class Validator:
             network, images, self._picture, self.thresholds, count=len(images), batch=batch, workers=self.workers
         )
         with closing(results), progress_bar("Validating") as show:
-            for image, _, boxes in results:
-                found[image] = boxes
+            for image, _, in_image in results:
+                found[image] = in_image
                 show(len(found) / len(images))
         found = {image: boxes for part in ranks.gather(found) for image, boxes in part.items()}
 

@@ -33,7 +33,7 @@ def above(boxes: Tensor, scores: Tensor, conf: float) -> Candidates:
 
 
 class AcceleratedDetector:
-    """BatchNorm is folded, activations run in place, and convolutions run in `dtype`.
+    """A detector whose BatchNorms are folded, whose activations run in place, and whose convolutions are `dtype`.
 
     The last convolutions and the decoding stay in fp32, since half precision would round boxes and scores visibly.
     """
@@ -134,7 +134,7 @@ def _sparse_branches(head: nn.Module) -> tuple[nn.ModuleList, nn.ModuleList] | N
 
 
 def _branch_at(layers: Any, features: Tensor, mask: Tensor) -> Tensor:
-    """[K, out] what two 3×3 Convs and a 1×1 convolution give for `features` at the K cells of `mask` [B, H, W]."""
+    """Run two 3×3 Convs and a 1×1 convolution only at the K cells of `mask` [B, H, W], which gives [K, out]."""
     first, second, last = layers
     neighbours = F.max_pool2d(mask.float(), 3, stride=1, padding=1).bool()
     hidden = torch.zeros(*mask.shape, first.conv.out_channels)
@@ -143,7 +143,7 @@ def _branch_at(layers: Any, features: Tensor, mask: Tensor) -> Tensor:
 
 
 def _conv_at(block: Conv, features: Tensor, mask: Tensor) -> Tensor:
-    """[K, out] in fp32: a fused 3×3 Conv on `features` [B, H, W, C], as a matrix product with K patches."""
+    """Run a fused 3×3 Conv on K patches of `features` [B, H, W, C] as a matrix product, giving fp32 [K, out]."""
     patches = F.pad(features, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)[mask]
     weight = block.conv.weight.permute(0, 2, 3, 1).flatten(1)
     return block.act(F.linear(patches.flatten(1).float(), weight, block.conv.bias))

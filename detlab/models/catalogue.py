@@ -57,6 +57,6 @@ def shipped_models() -> list[str]:
 def build_model(
     model: str | Path, *, scale: str | None = None, act: str | None = None, nc: int | None = None, seed: int = 0
 ) -> Detector:
-    """A new detector from a shipped name or a model YAML, with the activations `act` and `nc` classes."""
+    """Build a detector from a shipped name or a model YAML, with the activations `act` and `nc` classes."""
     load_plugins()
     return Detector(load_spec(model, scale).changed(act=act, classes=nc), seed)

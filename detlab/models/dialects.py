@@ -104,7 +104,7 @@ def is_foreign(document: dict[str, Any]) -> bool:
 
 
 def translate(document: dict[str, Any], source: str, scale: str | None = None) -> dict[str, Any]:
-    """The same network in detlab's format, at one of its scales."""
+    """Translate a foreign document into detlab's format, at one of its scales."""
     _refuse_other_tasks(document["head"], source)
     file = ForeignFile.parse(document, source)
     place = source
@@ -239,7 +239,7 @@ def _registered(module: str) -> tuple[str, ...]:
 
 
 def _anchor_pairs(anchors: Any) -> Any:
-    """Each level's flat list of widths and heights, as pairs. A count, or a mistake, is left to the head."""
+    """Turn each level's flat list of anchor sides into pairs. A count, or a mistake, is left to the head."""
     if isinstance(anchors, list) and all(isinstance(level, list) for level in anchors):
         return [[level[start : start + 2] for start in range(0, len(level), 2)] for level in anchors]
     return anchors

@@ -30,7 +30,7 @@ SETTINGS = {  # that change a module's output and none of its shapes: their attr
 
 
 def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
-    """A new detector with the file's network, activations and class names, and the file's tensors under its names."""
+    """Build the detector that a checkpoint describes, and return it with the checkpoint's tensors under our names."""
     checkpoint = read_pickle(path)
     places = [checkpoint.get("ema"), checkpoint.get("model")] if isinstance(checkpoint, dict) else [checkpoint]
     pickled = next((content for content in places if isinstance(content, InertObject)), InertObject())
@@ -55,7 +55,7 @@ def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
 
 
 def _spec(config: dict[str, Any], source: str) -> ModelSpec:
-    """Their own builder ignores unknown keys, and takes the first scale where none is named."""
+    """Resolve a checkpoint's YAML as Ultralytics does, ignoring unknown keys and defaulting to the first scale."""
     known = {key: value for key, value in config.items() if key in ForeignFile.model_fields and key != "activation"}
     if isinstance(scales := config.get("scales"), dict):
         known["scale"] = config.get("scale") or next(iter(scales), None)
@@ -63,7 +63,7 @@ def _spec(config: dict[str, Any], source: str) -> ModelSpec:
 
 
 def _with_branches_left(spec: ModelSpec, modules: dict[str, InertObject]) -> tuple[ModelSpec, dict[str, InertObject]]:
-    """Their fusing drops one branch of an end-to-end head. The NMS-free one, if it is left, fills both places."""
+    """Adapt to an end-to-end head that lost a branch in fusing. If the NMS-free one is left, it fills both places."""
     head = spec.layers[-1]
     prefix = f"model.{head.index}."
     if not head.arguments.get("end_to_end"):
@@ -136,7 +136,7 @@ def _tensors(modules: dict[str, InertObject], model: Detector) -> dict[str, Tens
 
 
 def _class_names(names: Any, classes: int) -> tuple[str, ...] | None:
-    """From a list, or from a mapping by index, which keeps the order in which the data set's YAML was typed."""
+    """Read the class names from a list, or from a mapping by index that may be in any order."""
     numbered = dict(enumerate(names)) if isinstance(names, list) else names if isinstance(names, dict) else {}
     by_index = {str(index): str(name) for index, name in numbered.items()}
     indices = [str(index) for index in range(classes)]

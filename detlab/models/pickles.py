@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 
 
 class InertObject:
-    """What an object's attributes were. Its class has the original's name, and none of its code."""
+    """The attributes of a pickled object. Its class has the original's name, and none of its code."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -75,7 +75,7 @@ def tensors_of(module: InertObject) -> dict[str, Tensor]:
 
 
 def plain_copy(content: Any) -> Any:
-    """`content` as YAML would give it: within the limits, with lists for tuples and None for objects."""
+    """Copy `content` as YAML would give it: within the limits, with lists for tuples and None for objects."""
     values = 0
 
     def copy(value: Any, depth: int) -> Any:

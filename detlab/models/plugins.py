@@ -30,7 +30,7 @@ def load_plugins(files: Sequence[Path] = ()) -> None:
 
 
 def loaded_plugin_files() -> list[Path]:
-    """What a child process passes to `load_plugins` to know the same activations and blocks."""
+    """List the files that a child process must load to know the same activations and blocks."""
     return list(_loaded)
 
 

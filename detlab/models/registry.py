@@ -96,7 +96,7 @@ def call(factory: Factory, arguments: Mapping[str, Any], **supplied: Any) -> Any
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:
-    """Its annotation, or else what its default suggests."""
+    """Return a parameter's annotation, or else the type that its default suggests."""
     if parameter.annotation is not parameter.empty:
         return parameter.annotation
     by_default: dict[type, Any] = {bool: bool, float: float, str: str}

@@ -32,7 +32,7 @@ class Activation:
         return f"{self.name}({arguments})" if arguments else self.name
 
     def build(self, channels: int) -> nn.Module:
-        """A new module. A copy of it is tried on a small map, so that a fault in a user's code is named here."""
+        """Build a new module. A copy is tried on a small map, so that a fault in a user's code is named here."""
         try:
             module = call(ACTIVATIONS[self.name], self.arguments, channels=channels)
             if not isinstance(module, nn.Module):
@@ -52,7 +52,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Rule:
-    """`target` is a region, a layer's name, or a pattern over site names."""
+    """An activation for the sites in `target`, which is a region, a layer's name, or a pattern over site names."""
 
     target: str
     activation: Activation

@@ -82,14 +82,14 @@ class ModelSpec:
     rules: tuple[Rule, ...]
 
     def changed(self, *, act: str | None = None, classes: int | None = None) -> Self:
-        """The same network with further activation rules, which win over its own, or another number of classes."""
+        """Copy the spec with further activation rules, which win over its own, or with another class count."""
         if classes is not None and not 1 <= classes <= MAX_CLASSES:
             raise DetlabError(f"A model has 1 to {MAX_CLASSES:,} classes, not {classes}.")
         rules = self.rules if act is None else self.rules + parse_rules(act)
         return replace(self, rules=rules, classes=classes or self.classes)
 
     def without_downloads(self) -> Self:
-        """The same network, for weights that are already at hand."""
+        """Copy the spec with `pretrained` switched off, for weights that are already at hand."""
         layers = [
             replace(layer, arguments=layer.arguments | {"pretrained": False})
             if "pretrained" in layer.arguments

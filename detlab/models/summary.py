@@ -76,7 +76,7 @@ def _signed(text: bytes) -> bytes:
 
 
 def summarise(model: Detector, imgsz: int = 640) -> Summary:
-    """`imgsz` is rounded up to a multiple of the model's stride."""
+    """Summarise a detector at `imgsz`, rounded up to a multiple of the model's stride."""
     if not 1 <= imgsz <= MAX_IMGSZ:
         raise DetlabError(f"--imgsz is {imgsz}. Give a side of 1 to {MAX_IMGSZ} pixels.")
     imgsz += -imgsz % model.stride

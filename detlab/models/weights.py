@@ -68,7 +68,7 @@ def transfer(source: Detector, target: Detector) -> list[str]:
 
 
 def _class_origins(source: Detector, target: Detector) -> dict[int, int]:
-    """For each class of `target` that `source` knows, its index there."""
+    """Map each class of `target` that `source` knows to its index there."""
     if source.class_names and target.class_names:
         if source.class_names == target.class_names:  # even if two classes share a name
             return {index: index for index in range(target.spec.classes)}

@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _make(folder: Path) -> bool:
-    """Whether it is new."""
+    """Make a folder, and tell whether it is new."""
     try:
         folder.mkdir(parents=True)
     except FileExistsError:

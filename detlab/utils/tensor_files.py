@@ -18,7 +18,7 @@ KEY = "detlab"  # one key only: safetensors writes several in no fixed order, an
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    """`header` holds `format`, `version` and any other plain values."""
+    """Write tensors with a checksum and a `header`, which holds `format`, `version` and any other plain values."""
     plain = {
         name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
     }

@@ -59,6 +59,7 @@ def assert_same_outputs(path, model, shape):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_every_family_exports_at_any_size(name, lively, tmp_path):
     model = lively(name, bias=1.5)  # where the activations are nearly straight, and do not magnify rounding
     exported = export_onnx(model, tmp_path / "model.onnx", 64, dynamic=True)
@@ -208,6 +209,7 @@ def test_mistakes_with_a_file(static, shapes, tmp_path):
             detlab.val(file, shapes, **options)
 
 
+@pytest.mark.slow
 def test_published_weights_keep_their_ap(real_data, tmp_path):
     weights, data = real_data / "weights/yolov5n.pt", real_data / "coco"
     ap = detlab.export(weights, tmp_path / "model.onnx", imgsz=160, data=data, int8=True, calibration_images=16).AP
@@ -234,6 +236,7 @@ def test_a_damaged_file_is_refused_and_a_rewritten_one_is_not(static, tmp_path):
     assert detlab.Predictor(tmp_path / "edited.onnx").imgsz == 64
 
 
+@pytest.mark.slow
 def test_only_our_own_file_is_replaced_and_only_by_a_finished_export(static, trained, shapes, tmp_path):
     (tmp_path / "theirs.onnx").write_bytes(b"another tool's")
     with pytest.raises(DetlabError, match="not replaced"):

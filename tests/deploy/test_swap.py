@@ -47,6 +47,7 @@ def test_a_channels_gain_and_shift_are_found(gain, shift, constant):
 
 
 @pytest.mark.parametrize("name", ["yolov5n", "yolo26n"])
+@pytest.mark.slow
 def test_aligning_brings_a_network_closer_and_the_loss_reaches_every_weight(name, lively):
     original = lively(name, act="silu")
     model = changed(original, "leaky_relu")
@@ -87,6 +88,7 @@ def test_swap_recovers_accuracy_and_reports_what_val_does(options, trained, shap
 
 
 @pytest.mark.parametrize("lr", [0.3, 1e9])
+@pytest.mark.slow
 def test_ruinous_training_is_not_returned(lr, options, shapes, tmp_path):
     result = detlab.swap(**options | {"act": "hardswish", "lr": lr}, out=tmp_path)
     assert result.kept != "distilled"
@@ -101,6 +103,7 @@ def test_ruinous_training_is_not_returned(lr, options, shapes, tmp_path):
     assert lr > 1 or read_result(tmp_path).metrics == result.metrics
 
 
+@pytest.mark.slow
 def test_chosen_sites_frozen_layers_and_the_models_own_classes(options, trained, tmp_path):
     original = detlab.load(trained)
     original.class_names = original.class_names[::-1]
@@ -114,6 +117,7 @@ def test_chosen_sites_frozen_layers_and_the_models_own_classes(options, trained,
     torch.testing.assert_close(model.model[:4].state_dict(), original.model[:4].state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_stopped_swap_resumes_to_the_same_weights(options, tmp_path, monkeypatch):
     whole, call = detlab.swap(**options, out=tmp_path / "whole"), Distillation.__call__
 
@@ -143,6 +147,7 @@ def test_the_originals_own_run_is_not_taken_for_a_swap(resume, options, trained)
         detlab.swap(**options, out=trained.parent, resume=resume)
 
 
+@pytest.mark.slow
 def test_a_time_budget_replaces_the_recipes_steps(options, tmp_path):
     result = detlab.swap(**options | {"steps": None, "time": "0.1s"}, out=tmp_path)
     assert result.steps == 1

@@ -109,6 +109,7 @@ PIECES = [*DEFINITIONS, "nn.", "neck", "model.1", *"(),=*.-[]{}'\0 ", "0.2", "Tr
 @given(
     st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join) | st.text(max_size=8), min_size=8, max_size=8)
 )
+@pytest.mark.slow
 def test_any_text_is_refused_or_can_be_written_and_read_again(texts):
     for text in texts:
         try:
@@ -118,6 +119,7 @@ def test_any_text_is_refused_or_can_be_written_and_read_again(texts):
         assert parse_rules(",".join(map(str, rules))) == rules
 
 
+@pytest.mark.slow
 def test_the_listing_defines_and_plots_every_activation(tmp_path):
     listing = list_activations(plot=tmp_path / "curves.svg")
     drawn = (tmp_path / "curves.svg").read_text()

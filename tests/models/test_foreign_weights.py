@@ -88,6 +88,7 @@ def assert_same_outputs(model, peer, images):
 
 
 @pytest.mark.parametrize("name", [*UNCHANGED.split(), *NARROWED, None])
+@pytest.mark.slow
 def test_outputs_equal_the_peers(name, build_peer, settle, tmp_path):
     peer = build_peer(name, **NARROWED.get(name, {}))
     images = settle(peer)
@@ -178,6 +179,7 @@ def test_a_file_that_dill_wrote_loads(build_peer, tmp_path, monkeypatch):
     assert load_weights(path).spec.classes == 4
 
 
+@pytest.mark.slow
 def test_half_precision_loads_without_the_peer(build_peer, tmp_path):
     path = save(build_peer(None).half(), tmp_path / "peer.pt")
     program = "import sys; sys.modules['ultralytics'] = None; from detlab.cli.main import main; exit(main())"
@@ -254,6 +256,7 @@ def test_published_yolov5n_is_the_shipped_network(real_data):
     torch.testing.assert_close(shipped.eval().decode(shipped(images)), model.decode(model(images)))
 
 
+@pytest.mark.slow
 def test_published_yolov5n_scores_its_known_ap(real_data):
     scores = detlab.val(weights=real_data / "weights/yolov5n.pt", data=real_data / "coco", imgsz=640, iou=0.65)
     assert scores.metrics["AP"] == pytest.approx(0.3066, abs=0.003)

@@ -165,6 +165,7 @@ VALUES = (
 
 @settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_change_to_a_file_is_refused_or_runs(data, small, write_model):
     document = data.draw(st.sampled_from([small, FOREIGN, changed(FOREIGN, ["head", 1, 3], ["nc"])]))
     document = changed(document, data.draw(st.sampled_from(paths(document))), data.draw(VALUES))
