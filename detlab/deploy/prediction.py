@@ -78,6 +78,7 @@ def predictions(
         lambda frame: frame.picture(imgsz),
         thresholds,
         count=count,
+        imgsz=imgsz,
         batch=batch,
         workers=THREADS,
         window=MIXED_WINDOW if mixed else 1,

@@ -28,6 +28,7 @@ from detlab.utils.errors import DetlabError
 
 Job = TypeVar("Job")
 MOST_RUNNERS = 8  # on a CPU; more would wait for Python's lock
+MOST_PIXELS = MOST_RUNNERS * 640**2  # in all of their batches together, which bounds the memory
 # cuDNN takes far longer to plan for a new shape than to run it. So a batch on a GPU is filled up to the full size,
 # which leaves one plan for each shape, and one that holds less than this share of it runs on PyTorch's own kernels.
 LEAST_SHARE_FOR_CUDNN = 0.25
@@ -96,6 +97,7 @@ def detect(
     thresholds: Thresholds,
     *,
     count: int | None,
+    imgsz: int,
     batch: int,
     workers: int,
     window: int = 1,
@@ -109,7 +111,7 @@ def detect(
     live = count is None
     batch = min(batch, count or batch)
     gpu, filling = network.device.type == "cuda", dict[tuple[int, int], _Batch]()
-    batches = math.ceil((count or 1) / batch)
+    at_once = min(math.ceil((count or 1) / batch), MOST_RUNNERS, MOST_PIXELS // (batch * imgsz**2))
     stream = torch.cuda.current_stream(network.device) if gpu else None
     running: deque[Future[list[Found]]] = deque()
     load_nms()
@@ -148,7 +150,7 @@ def detect(
     with ExitStack() as stack:
         stack.enter_context(naming_memory_errors(network.device, batch))
         decoders = stack.enter_context(ThreadPoolExecutor(workers))
-        runner, runners = stack.enter_context(_runners(network, batches))
+        runner, runners = stack.enter_context(_runners(network, at_once))
         stack.callback(lambda: wait([future for future in running if not future.cancel()]))
         stack.callback(decoders.shutdown, cancel_futures=True)
         for job, size, group, row in _ahead(started(), 0 if live else 2 * runners * batch):
@@ -189,13 +191,13 @@ def naming_memory_errors(device: torch.device, batch: int = 1) -> Iterator[None]
 
 
 @contextmanager
-def _runners(network: Network, batches: int) -> Iterator[tuple[Executor, int]]:
+def _runners(network: Network, at_once: int) -> Iterator[tuple[Executor, int]]:
     """Threads to run batches on, and their number. A batch on each core is faster than all cores on one batch."""
     if network.device.type == "cuda":
         yield gpu_runner(network.device), 1
         return
     cores = torch.get_num_threads()
-    most = min(batches, MOST_RUNNERS) if isinstance(network, TorchNetwork) else 1  # ONNX Runtime has its own threads
+    most = at_once if isinstance(network, TorchNetwork) else 1  # ONNX Runtime has its own threads
     threads = math.ceil(cores / max(most, 1))
 
     def take_threads() -> None:

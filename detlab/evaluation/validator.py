@@ -50,7 +50,14 @@ class Validator:
         images = [image for group in batches for image in group]
         found: dict[int, Found] = {}
         results = detect(
-            network, images, self._picture, self.thresholds, count=len(images), batch=batch, workers=self.workers
+            network,
+            images,
+            self._picture,
+            self.thresholds,
+            count=len(images),
+            imgsz=self.imgsz,
+            batch=batch,
+            workers=self.workers,
         )
         with closing(results), progress_bar("Validating") as show:
             for image, _, in_image in results:

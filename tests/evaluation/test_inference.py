@@ -55,7 +55,9 @@ def run(network, widths, **options):
     def read(job):
         return Picture(np.full((4, widths[job], 3), job + 1, np.uint8), (widths[job], 4))
 
-    return list(detect(network, range(len(widths)), read, Thresholds(), count=len(widths), workers=2, **options))
+    return list(
+        detect(network, range(len(widths)), read, Thresholds(), count=len(widths), imgsz=64, workers=2, **options)
+    )
 
 
 @given(st.lists(st.sampled_from([4, 5, 6]), max_size=30), st.integers(1, 5), st.integers(1, 4))
