@@ -13,11 +13,12 @@ from detlab.models.detector import Detector
 
 Layout = Literal["detlab", "ultralytics"]
 INPUT, HEADER_KEY = "images", "detlab"
+MARK = "Exported by detlab"
 BEST_ROWS = 300
 
 
-class Header(Schema):
-    """All that it takes to use an exported file.
+class OnnxHeader(Schema):
+    """The metadata of an exported file, which tells how to use it.
 
     Its input is RGB images [B, 3, H, W] in 0..1. Its outputs, in pixels of the input, are one of:
 
@@ -54,7 +55,7 @@ class Header(Schema):
         return self.layout == "ultralytics" and self.nms_free
 
     def output_axes(self) -> dict[str, dict[int, str]]:
-        """Each output's name, and those of its axes that follow the input's size."""
+        """Return each output's name, and those of its axes that follow the input's size."""
         if self.layout == "detlab":
             return {name: {0: "batch", 1: "anchors"} for name in ("boxes", "scores")}
         return {"output0": {0: "batch", 1: "rows"} if self.best_only else {0: "batch", 2: "anchors"}}
@@ -65,10 +66,11 @@ class Header(Schema):
             "names": dict(enumerate(self.class_names or map(str, range(self.classes)))),
             "imgsz": [self.imgsz, self.imgsz],
             "stride": self.stride,
-            "batch": 1,
+            # Ultralytics would misread our outputs. It takes this for a number, so it stops with these words instead.
+            "batch": 1 if self.layout == "ultralytics" else "export with --layout ultralytics to use it in Ultralytics",
             "task": "detect",
             "end2end": self.nms_free,
-            "description": f"Exported by detlab {__version__}, with the {self.layout} layout",
+            "description": f"{MARK} {__version__}, with the {self.layout} layout",
         }
         return {HEADER_KEY: self.model_dump_json()} | {key: str(fact) for key, fact in facts.items()}
 

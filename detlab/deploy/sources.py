@@ -1,7 +1,11 @@
-"""What `predict` takes, as one stream of frames that are decoded only when they are wanted."""
+"""Users' images and videos, as one stream of frames that are decoded only when they are wanted."""
 
+import io
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -11,17 +15,42 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
-from detlab.data.images import IMAGE_SUFFIXES, fit_image, read_image
+from detlab.data.dataset import Dataset
+from detlab.data.images import (
+    IMAGE_SUFFIXES,
+    JPEG_FORMATS,
+    MAX_BYTES,
+    TURNS,
+    BadImageError,
+    fit_image,
+    open_image,
+    orientation,
+    read_image,
+)
 from detlab.data.readers.tree import Tree
-from detlab.deploy.pictures import read_picture
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
+from detlab.utils.seeding import generator
 
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"})
-SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".heic", ".heif"}  # the last two only to be named as unreadable
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
+    | {".h264", ".h265", ".hevc", ".mjpeg", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
+)
+PAGED_SUFFIXES = frozenset({".apng", ".avif", ".gif", ".png", ".tif", ".tiff", ".webp"})  # may hold several frames
+OTHER_IMAGE_SUFFIXES = frozenset(  # of formats that are not read; such a file is named, and not passed over
+    {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".j2k", ".jp2", ".jpf", ".jpx", ".jxl"}
+    | {".nef", ".orf", ".pbm", ".pcx", ".pfm", ".pgm", ".pnm", ".ppm", ".psd", ".raf", ".rw2", ".tga"}
+)
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | PAGED_SUFFIXES | OTHER_IMAGE_SUFFIXES
 WHOLE_VIDEO = 0.9  # of the length that a header promises; in some containers that is only an estimate
+MOST_FAILED_FRAMES = 1000  # in a row, before a video counts as ended
+NEW_SUBFILE_TYPE = 254  # the TIFF tag whose lowest bit marks a page as a thumbnail of another
+DECODE_ALL = """import cv2, os, sys
+video = cv2.VideoCapture(os.fsencode(sys.argv[1]), cv2.CAP_FFMPEG)
+while video.grab(): pass"""
 DEFAULT_RATE = 30.0
 ARRAY = ".array"  # ends the name of an image that has no file
 
@@ -29,14 +58,11 @@ Source = str | os.PathLike[str] | NDArray[Any] | torch.Tensor | Image.Image | It
 
 
 class Item(NamedTuple):
-    """An image file, a video file, or pixels."""
+    """An image file, a video or an animation, or pixels."""
 
     content: Path | NDArray[np.uint8]
     name: str  # a relative path for its outputs, which no other item has
-
-    @property
-    def is_video(self) -> bool:
-        return isinstance(self.content, Path) and self.content.suffix.lower() in VIDEO_SUFFIXES
+    frames: int | None = None  # that a video or an animation says it has
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,22 +79,43 @@ class Frame:
         if self.pixels is not None:
             return Picture(fit_image(self.pixels, imgsz), (self.pixels.shape[1], self.pixels.shape[0]))
         assert self.file
-        return read_picture(self.file, imgsz)
+        try:
+            return read_picture(self.file, imgsz)
+        except DetlabError as error:
+            if self.file.suffix.lower() in OTHER_IMAGE_SUFFIXES:
+                raise DetlabError(f"{self.file}: detlab does not read this format. Convert it to PNG.") from error
+            raise
 
     def image(self) -> NDArray[np.uint8]:
-        """[H, W, 3] RGB, upright and at its own size."""
+        """Return the RGB pixels [H, W, 3], upright and at its own size."""
         if self.pixels is not None:
             return self.pixels
         assert self.file
         return read_image(self.file)
 
 
+def read_picture(path: Path, imgsz: int) -> Picture:
+    """Read an image file at the inference size, exactly as `val` does."""
+    pixels = read_image(path, imgsz)
+    try:
+        with path.open("rb") as file, open_image(file) as image:
+            turned = TURNS[orientation(image)][0]
+            return Picture(pixels, image.size[::-1] if turned else image.size)
+    except (BadImageError, OSError) as error:
+        raise DetlabError(f"{path}: changed while it was read ({error}). Try again.") from error
+
+
+def some_files(dataset: Dataset, count: int) -> list[Path]:
+    """Choose images from all over a dataset, the same ones every time."""
+    return [dataset.path(image) for image in generator("some files").permutation(len(dataset))[:count]]
+
+
 def find_items(source: Source) -> Iterable[Item]:
-    """A list, so that a wrong path is found before any work. From a stream, such as a camera, an iterator."""
+    """List and name what a source holds, so that a wrong path is found at once. A stream gives an iterator."""
     taken: set[str] = set()
 
     def claim(place: Path) -> str:
-        """The first that is free of `a`, `a.png`, `a-2`, `a-3`..."""
+        """Take the first free name of `a`, `a.png`, `a-2`, `a-3`..."""
         stem = place.with_suffix("").as_posix()
         names = chain([stem, place.as_posix()], (f"{stem}-{number}" for number in count(2)))
         name = next(name for name in names if name.casefold() not in taken and not name.casefold().endswith(ARRAY))
@@ -76,38 +123,69 @@ def find_items(source: Source) -> Iterable[Item]:
         return name
 
     contents = enumerate(_contents(source))
-    items = (Item(content, claim(place) if place else f"{index}{ARRAY}") for index, (content, place) in contents)
+    items = (
+        Item(content, claim(place) if place else f"{index}{ARRAY}", _frames_in(content))
+        for index, (content, place) in contents
+    )
     return items if isinstance(source, Iterable) and not isinstance(source, Collection) else list(items)
 
 
 def count_frames(items: Iterable[Item]) -> int | None:
-    if not isinstance(items, list):
-        return None
-    return sum(
-        max(int(_capture(item.content).get(cv2.CAP_PROP_FRAME_COUNT)), 1) if item.is_video else 1 for item in items
-    )
+    """The number of images and frames that the files promise, or None for a stream."""
+    return sum(item.frames or 1 for item in items) if isinstance(items, list) else None
 
 
 def frames_of(items: Iterable[Item], on_error: Callable[[DetlabError], None]) -> Iterator[Frame]:
-    for item in items:
-        if not isinstance(item.content, Path):
-            yield Frame(item.name, pixels=item.content)
-        elif not item.is_video:
-            yield Frame(item.name, item.content)
+    """Every image and frame, in order. A video that cannot be read to its end goes to `on_error`."""
+    for content, name, frames in items:
+        if not isinstance(content, Path):
+            yield Frame(name, pixels=content)
+        elif frames is None:
+            yield Frame(name, content)
         else:
             try:
-                yield from _video_frames(item.content, item.name)
+                yield from (_video_frames if content.suffix.lower() in VIDEO_SUFFIXES else _pages)(content, name)
             except DetlabError as error:
                 on_error(error)
 
 
+def _frames_in(content: Path | NDArray[np.uint8]) -> int | None:
+    if isinstance(content, Path) and content.suffix.lower() in VIDEO_SUFFIXES:
+        return max(int(open_video(content).get(cv2.CAP_PROP_FRAME_COUNT)), 1)
+    if isinstance(content, Path) and content.suffix.lower() in PAGED_SUFFIXES:
+        with suppress(BadImageError, OSError), content.open("rb") as file, open_image(file) as image:
+            count = sum(1 for _ in _full_pages(image)) if image.format == "TIFF" else getattr(image, "n_frames", 1)
+            return count if count > 1 and image.format not in JPEG_FORMATS else None
+    return None
+
+
+def _full_pages(image: Image.Image) -> Iterator[Image.Image]:
+    pages = ImageSequence.Iterator(image)
+    return (page for page in pages if not getattr(page, "tag_v2", {}).get(NEW_SUBFILE_TYPE, 0) & 1)
+
+
+def _pages(path: Path, name: str) -> Iterator[Frame]:
+    """The frames of an animated GIF, PNG, WebP or AVIF, or the pages of a TIFF."""
+    try:
+        with open_image(io.BytesIO(read_bytes(path, limit=MAX_BYTES))) as image:
+            for index, page in enumerate(_full_pages(image)):
+                pixels = _pixels_of(page)
+                yield Frame(name, path, pixels, index, 1000 / (page.info.get("duration") or 1000 / DEFAULT_RATE))
+    except BadImageError as error:
+        raise DetlabError(f"{path}: {error}") from error
+
+
+def _pixels_of(image: Image.Image) -> NDArray[np.uint8]:
+    upright, deep = ImageOps.exif_transpose(image), image.mode.startswith(("I", "F"))  # converting would clip it
+    return _as_pixels(np.asarray(upright if deep else upright.convert("RGB")))
+
+
 def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path | None]]:
-    """Each file with its place below the folder that was named, or pixels."""
+    """Yield each file with its place below the folder that was named, or pixels."""
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
-        upright, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))  # converting would clip it
-        yield _as_pixels(np.asarray(upright if deep else upright.convert("RGB"))), None
+        yield _pixels_of(source), None
     elif isinstance(source, np.ndarray | torch.Tensor):
         yield from ((_as_pixels(image), None) for image in (source if source.ndim == 4 else [source]))
     elif isinstance(source, Iterable):
@@ -138,7 +216,7 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
 
 
 def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
-    """A copy [H, W, 3] of an array [H, W, C] or a tensor [C, H, W], with 1, 3 or 4 channels, or of either as [H, W]."""
+    """Copy an array [H, W, C], a tensor [C, H, W] or a grey [H, W] to uint8 [H, W, 3]. C is 1, 3 or 4."""
     described = f"{type(image).__name__} of shape {list(image.shape)} and type {image.dtype}"
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu().movedim(0, -1) if image.ndim == 3 else image.detach().cpu()
@@ -155,21 +233,35 @@ def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
     return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), order="C")
 
 
-def _capture(path: Path) -> cv2.VideoCapture:
-    """The path is absolute so that it is never taken for a URL, and in bytes as it need not be UTF-8."""
+def open_video(path: Path) -> cv2.VideoCapture:
+    """Open a video by its absolute path, which is never taken for a URL, and in bytes, as it need not be UTF-8."""
     capture = cv2.VideoCapture(os.fsencode(path.absolute()), cv2.CAP_FFMPEG)  # type: ignore[call-overload]
     capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
     return capture
 
 
 def _video_frames(path: Path, name: str) -> Iterator[Frame]:
-    capture, index, seconds = _capture(path), 0, 0.0
+    """Every frame that can be decoded, also after a damaged part, and then an error if any was lost."""
+    capture, index, failed, seconds = open_video(path), 0, 0, 0.0
     promised, rate = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
-    while (pixels := capture.read()[1]) is not None:
+    while failed <= min(max(promised - index, 0), MOST_FAILED_FRAMES):
+        if (pixels := capture.read()[1]) is None:
+            failed += 1
+            continue
         rgb = cast(NDArray[np.uint8], cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
         yield Frame(name, path, rgb, index, rate if rate > 0 else DEFAULT_RATE)
-        index, seconds = index + 1, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+        index, failed, seconds = index + 1, 0, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
     if not index:
         raise DetlabError(f"{path}: no frame can be decoded. Copy it again, or convert it to H.264 in an MP4 file.")
-    if max(index, seconds * rate + 1) < WHOLE_VIDEO * promised:  # at a variable rate, only the time tells
-        raise DetlabError(f"{path}: ends after {index:,} of its {promised:,} frames. Copy it again.")
+    # A whole video has fewer frames than it promises if its rate varies, or if it was trimmed without encoding.
+    counted = promised > 0 and path.suffix.lower() == ".avi"  # in which FFmpeg skips damage without a word
+    ends_early = max(index, seconds * rate + 1) < WHOLE_VIDEO * promised
+    if not 0 < promised <= index and (ends_early or counted or _ffmpeg_complains(path)):
+        frames = f"{index:,} of its {promised:,} frames" if promised > 0 else f"{index:,} frames"
+        raise DetlabError(f"{path}: damaged or cut short. Only {frames} were read. Copy it again.")
+
+
+def _ffmpeg_complains(path: Path) -> bool:
+    """Whether decoding a video gives errors. OpenCV only lets FFmpeg print them, so that takes another process."""
+    command: list[str | Path] = [sys.executable, "-P", "-c", DECODE_ALL, path.absolute()]
+    return b" @ " in subprocess.run(command, capture_output=True, check=False).stderr  # as in "[h264 @ 0x5f3a]"
