@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from detlab.data.inspection import Inspection
 
 MOST_CLASSES = 100
-MOST_OF_A_KIND = 10  # of the problems that do not stop training
+MOST_OF_A_KIND = 10  # of the problems that do not stop training, and of a split's folders
+LAYOUT_WORDS = {"sources": "", "labels": "labels in ", "class_files": "classes from "}
 
 
 def check(
@@ -19,6 +20,7 @@ def check(
     data: Path,
     imgsz: Annotated[int, Parameter(alias=("--img", "--img-size"))] = 640,
     save_coco: Path | None = None,
+    save_yaml: Path | None = None,
     out: Path | None = None,
     download: str | None = None,
     common: Common = COMMON,
@@ -29,6 +31,7 @@ def check(
         data: A dataset folder or a dataset YAML.
         imgsz: The training resolution, at which box sizes are given.
         save_coco: A folder for train.json, val.json and test.json: the data as understood, in original pixels.
+        save_yaml: A file for the layout that was found, as a dataset YAML that opens to the same data.
         out: A folder for a sheet of labelled samples from each split.
         download: First download a shipped dataset (bccd, coco or voc) into the folder --data.
     """
@@ -39,13 +42,19 @@ def check(
         from detlab.data.downloads import download_dataset
 
         data = download_dataset(download, data)
-    result = common.run(lambda: inspect_data(data, imgsz=imgsz, save_coco=save_coco, out=out), _show)
+    result = common.run(
+        lambda: inspect_data(data, imgsz=imgsz, save_coco=save_coco, save_yaml=save_yaml, out=out), _show
+    )
     if result.stops_training:
         raise refusal([problem for problem in result.problems if problem.stops], most=None)
 
 
 def _show(result: "Inspection") -> None:
-    output.print(f"{result.format}, {len(result.classes):,} classes", *result.notes, sep="\n", soft_wrap=True)
+    lines = [f"{result.root}: {result.format}, {len(result.classes):,} classes"]
+    for split, places in result.layout.items():
+        parts = [words + _some(places[key]) for key, words in LAYOUT_WORDS.items() if places[key]]
+        lines.append(f"  {split}: {'; '.join(parts)}")
+    output.print(*lines, *result.notes, sep="\n", soft_wrap=True)
     if result.splits:
         _show_tables(result)
     _show_tolerated(result)
@@ -53,6 +62,11 @@ def _show(result: "Inspection") -> None:
         output.print(f"Wrote {path}", soft_wrap=True)
     if not result.stops_training:
         output.print("No fault in the labels or images stops training.")
+
+
+def _some(paths: list[str]) -> str:
+    rest = len(paths) - MOST_OF_A_KIND
+    return ", ".join(paths[:MOST_OF_A_KIND]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _show_tables(result: "Inspection") -> None:
@@ -79,6 +93,7 @@ def _show_tolerated(result: "Inspection") -> None:
 
     for kind, group in by_kind(problem for problem in result.problems if not problem.stops).items():
         lines = [str(problem) for problem in group[:MOST_OF_A_KIND]]
-        lines += [f"... --json gives all {len(group):,}"] * (len(group) > MOST_OF_A_KIND)
+        if len(group) > MOST_OF_A_KIND:
+            lines.append(f"... --json gives all {len(group):,}")
         heading = TOLERATED.get(kind, "Outside what training reads")
         output.print(f"{heading}: {len(group):,}", *lines, sep="\n  ", end="\n\n", soft_wrap=True)

@@ -80,7 +80,10 @@ def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
 
 
 def _plain_jpeg_size(file: BinaryIO) -> tuple[int, int] | None:
-    """The size of an ordinary JPEG with no EXIF, in a quarter of Pillow's time. None for any other file."""
+    """The size of an ordinary JPEG with no EXIF, or None for any other file.
+
+    Through Pillow, checking such a file takes 2.5 times as long, which adds half to the time of opening a dataset.
+    """
     file.seek(0)
     head, at, size = file.read(HEAD_BYTES), 2, None
     while head.startswith(JPEG_START) and at + 9 <= len(head):

@@ -12,13 +12,15 @@ import numpy as np
 from detlab.data.dataset import Dataset
 from detlab.data.images import read_image
 from detlab.data.problems import Problem
+from detlab.data.readers.config import save_config
+from detlab.data.readers.discovery import find_layout
 from detlab.data.readers.formats.coco import as_coco, is_conversion
-from detlab.data.readers.layout import Layout, find_layout
-from detlab.data.readers.survey import Survey
+from detlab.data.readers.layout import Layout
+from detlab.data.readers.reading import DataReading, printable
 from detlab.data.readers.tree import SPLITS
 from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import write_json
+from detlab.utils.files import absolute, write_json
 from detlab.utils.seeding import generator
 
 SIZE_BANDS = {"tiny": 0, "small": 8, "medium": 32, "large": 96}  # each from this root of the area, in pixels
@@ -39,6 +41,8 @@ class SplitSummary:
 @dataclass(frozen=True)
 class Inspection:
     format: str
+    root: str
+    layout: dict[str, dict[str, list[str]]]  # each split's `sources`, `labels` and `class_files`, from the root
     classes: list[str]
     imgsz: int
     splits: dict[str, SplitSummary]  # those that the data has, without the images that have faults
@@ -50,40 +54,57 @@ class Inspection:
 
 
 def inspect_data(
-    source: Path, *, imgsz: int = 640, save_coco: Path | None = None, out: Path | None = None
+    source: Path,
+    *,
+    imgsz: int = 640,
+    save_coco: Path | None = None,
+    save_yaml: Path | None = None,
+    out: Path | None = None,
 ) -> Inspection:
     """Run training's checks on every split. Raises only where no dataset is found, or a file cannot be written.
 
     `save_coco` is a folder for each split as COCO JSON, and `out` one for a sheet of each split's labelled samples.
+    `save_yaml` is a file for the layout, as a dataset YAML that opens to the same data.
     """
     if imgsz < 1:
         raise DetlabError(f"--imgsz is {imgsz}. Give the long side of a training image, in pixels.")
-    survey = Survey(find_layout(Path(source))).run(SPLITS)
-    trained_on = {"train", "val"} if {"train", "val"} & survey.layout.format.parts.keys() else {"test"}
+    layout = find_layout(Path(source))
+    reading = DataReading(layout, SPLITS)
+    trained_on = {"train", "val"} if {"train", "val"} & layout.splits.keys() else {"test"}
     problems = [
         problem if problem.split in trained_on else replace(problem, stops=False)
-        for problem in (*_absences(survey), *survey.problems)
+        for problem in (*_absences(reading), *reading.problems)
     ]
-    written = _save_coco(survey, Path(save_coco)) if save_coco else []
-    written += _save_sheets(survey.splits, Path(out)) if out else []
+    written = [_save_yaml(reading, absolute(save_yaml))] if save_yaml else []
+    written += _save_coco(reading, Path(save_coco)) if save_coco else []
+    written += _save_sheets(reading.splits, Path(out)) if out else []
     return Inspection(
-        format=survey.layout.format.name,
-        classes=next((list(dataset.classes) for dataset in survey.splits.values()), []),
+        format=layout.format.name,
+        root=printable(reading.root),
+        layout={
+            split: {
+                "sources": _from_root(layout, files.entries),
+                "labels": _from_root(layout, files.label_folders),
+                "class_files": _from_root(layout, [] if layout.config.names else files.class_files),
+            }
+            for split, files in layout.splits.items()
+        },
+        classes=next((list(dataset.classes) for dataset in reading.splits.values()), []),
         imgsz=imgsz,
-        splits={split: _summarise(dataset, imgsz) for split, dataset in survey.splits.items()},
+        splits={split: _summarise(dataset, imgsz) for split, dataset in reading.splits.items()},
         problems=sorted(problems, key=lambda problem: not problem.stops),
         stops_training=any(problem.stops for problem in problems),
-        counts=survey.counts,
-        notes=survey.notes,
+        counts=reading.counts,
+        notes=reading.notes,
         written=written,
     )
 
 
-def _absences(survey: Survey) -> Iterator[Problem]:
+def _absences(reading: DataReading) -> Iterator[Problem]:
     """A split that cannot be opened is a fault. Data that was shipped for scoring alone has none."""
-    layout, reasons = survey.layout, set()
-    for split, reason in survey.absent.items():
-        failed = split in layout.format.parts or (split in layout.lost and (split != "train" or _has_unused(layout)))
+    layout, reasons = reading.layout, set()
+    for split, reason in reading.absent.items():
+        failed = split in layout.splits or (split in layout.broken and (split != "train" or _has_unused(layout)))
         if reason not in reasons and (failed or split != "test"):
             file, _, cause = reason.partition(": ")
             advice = "" if failed else " As it is, the data can be scored but not trained on."
@@ -93,9 +114,29 @@ def _absences(survey: Survey) -> Iterator[Problem]:
 
 def _has_unused(layout: Layout) -> bool:
     """Whether the dataset holds images that none of its opened splits has."""
-    site, parts = layout.format.site, layout.format.parts.values()
-    used, tree = {image for part in parts for image in part.images}, site.tree
-    return any(f"{folder}/{name}" not in used for folder in tree.walk(site.root) for name in tree.image_names(folder))
+    used, tree = {image for files in layout.splits.values() for image in files.images}, layout.tree
+    return any(image not in used for folder in tree.walk(layout.config.root) for image in tree.images(folder))
+
+
+def _from_root(layout: Layout, paths: list[str]) -> list[str]:
+    root = layout.config.root
+    return [printable({root: ".", f"{root}/*": "./*"}.get(path, path.removeprefix(f"{root}/"))) for path in paths]
+
+
+def _save_yaml(reading: DataReading, path: Path) -> Path:
+    layout, config = reading.layout, reading.layout.config
+    if "val" in layout.broken:  # a YAML without it would have a split made in its place
+        raise DetlabError(f"{path}: is not saved, as the val split cannot be opened. {layout.broken['val']}")
+    content: dict[str, object] = {} if path.parent == Path(config.root) else {"path": config.root}
+    content |= {split: _from_root(layout, files.entries) for split, files in layout.splits.items()}
+    content |= config.options | {"label_format": layout.format.key}
+    # Splits that number their classes differently go on taking them from their own lists.
+    lists = {tuple(zip(part.category_ids, part.classes, strict=True)) for part in reading.splits.values() if part.named}
+    is_agreed = len(lists) == 1 and not any(files.annotation_file for files in layout.splits.values())
+    if names := config.names or (is_agreed and dict(*lists)):
+        content |= {"names": names, "nc": len(names)}
+    save_config(path, content)
+    return path
 
 
 def _summarise(dataset: Dataset, imgsz: int) -> SplitSummary:
@@ -113,16 +154,16 @@ def _summarise(dataset: Dataset, imgsz: int) -> SplitSummary:
     )
 
 
-def _save_coco(survey: Survey, folder: Path) -> list[Path]:
-    paths = {split: folder / f"{split}.json" for split in survey.splits}
-    sources = {Path(source).resolve() for source in survey.sources}
+def _save_coco(reading: DataReading, folder: Path) -> list[Path]:
+    paths = {split: folder / f"{split}.json" for split in reading.splits}
+    sources = {Path(entry).resolve() for files in reading.layout.splits.values() for entry in files.entries}
     for path in paths.values():
         if path.resolve() in sources:
             raise DetlabError(f"{path}: is one of the dataset's own files. Give --save-coco another folder.")
         if os.path.exists(path) and not is_conversion(str(path)):  # noqa: PTH110
             raise DetlabError(f"{path}: exists, and was not written by detlab. Give --save-coco another folder.")
     for split, path in paths.items():
-        write_json(path, as_coco(survey.splits[split]), indent=-1)
+        write_json(path, as_coco(reading.splits[split]), indent=-1)
     return list(paths.values())
 
 
@@ -146,5 +187,7 @@ def _tile(dataset: Dataset, image: int) -> Tile:
     pixels, rows = read_image(dataset.path(image), TILE_SIDE), slice(*dataset.offsets[image : image + 2])
     scale = np.tile(pixels.shape[1::-1] / dataset.sizes[image], 2)
     labels, crowd = dataset.labels[rows], dataset.crowd[rows]
-    captions = [dataset.classes[label] + " (ignored)" * int(flag) for label, flag in zip(labels, crowd, strict=True)]
+    captions = [
+        dataset.classes[label] + (" (ignored)" if flag else "") for label, flag in zip(labels, crowd, strict=True)
+    ]
     return Tile(pixels, dataset.boxes[rows] * scale, labels, captions, dataset.files[image])

@@ -75,7 +75,7 @@ def summarise(problems: Iterable[Problem]) -> list[str]:
 def refusal(problems: Sequence[Problem], *, most: int | None = MOST_IN_A_MESSAGE) -> DetlabError:
     """The error that lists problems which stop training, at most `most` of each kind."""
     shown = [f"\n  {problem}" for group in by_kind(problems).values() for problem in group[:most]]
-    message = f"The data has {len(problems):,} problem{'s' * (len(problems) > 1)}:{''.join(shown)}"
+    message = f"The data has {len(problems):,} problem{'s' if len(problems) > 1 else ''}:{''.join(shown)}"
     if len(shown) < len(problems):
         message += f"\n  and {len(problems) - len(shown):,} more, which `detlab check` lists."
     if all(problem.kind in SKIPPABLE for problem in problems):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from detlab.data import cache, headers
-from detlab.data.readers import read_data, sidecars
+from detlab.data.readers import formats, read_data
 from detlab.data.readers.formats import coco
 from tests.data.written import (
     SPLITS,
@@ -41,7 +41,7 @@ def edit_in_disguise(path, old, new):
 def test_the_second_reading_opens_no_label_or_image_and_the_dataset_is_untouched(layout, tmp_path, monkeypatch):
     root = layout(tmp_path / "pets")
     before, first = snapshot(root), read_data(root)
-    for module, name in (headers, "_read_one"), (sidecars, "read_content"), (coco, "_parse"):
+    for module, name in (headers, "_read_one"), (formats, "read_content"), (coco, "_parse"):
         monkeypatch.delattr(module, name)
     second = read_data(root)
     assert [dataset.fingerprint() for dataset in second.splits.values()] == [

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from detlab.data.dataset import Dataset
 from detlab.data.problems import SKIPPABLE, Problem, refusal, summarise
-from detlab.data.readers.layout import find_layout
-from detlab.data.readers.survey import Survey
+from detlab.data.readers.discovery import find_layout
+from detlab.data.readers.reading import DataReading
 from detlab.utils.errors import DetlabError
 
 
@@ -28,14 +28,14 @@ def read_data(
     With `skip_bad`, images that are damaged or have a faulty label are left out instead. With `allow_overlap`, the
     validation images may all be training images.
     """
-    survey = Survey(find_layout(Path(source)), allow_overlap).run(splits)
-    if survey.absent:
-        raise DetlabError("\n".join(dict.fromkeys(survey.absent.values())))
+    reading = DataReading(find_layout(Path(source)), splits, allow_overlap)
+    if reading.absent:
+        raise DetlabError("\n".join(dict.fromkeys(reading.absent.values())))
     problems = [
         replace(problem, stops=False) if skip_bad and problem.kind in SKIPPABLE else problem
-        for problem in survey.problems
+        for problem in reading.problems
     ]
     if any(problem.stops for problem in problems):
-        raise refusal([problem for problem in survey.problems if problem.stops])
-    notes = [f"{source}: read as {survey.layout.format.name}.", *survey.notes, *summarise(problems)]
-    return Data({split: survey.splits[split] for split in splits}, problems, survey.counts, notes, survey.made_split)
+        raise refusal([problem for problem in reading.problems if problem.stops])
+    notes = [f"{source}: read as {reading.layout.format.name}.", *reading.notes, *summarise(problems)]
+    return Data({split: reading.splits[split] for split in splits}, problems, reading.counts, notes, reading.made_split)

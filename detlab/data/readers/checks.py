@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from detlab.data.headers import Headers
 from detlab.data.images import TURNS
 from detlab.data.problems import NO_IMAGE, Finding, Problem
-from detlab.data.readers.base import Annotations
+from detlab.data.readers.annotations import Annotations
 
 MAX_BOXES = 20_000  # in one image
 ROUNDING = 1e-3  # of the image's side. Less outside the image than this is clipped without a word.

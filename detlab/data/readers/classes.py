@@ -1,5 +1,7 @@
-"""One list of classes for all splits, whose files may number and order them differently."""
+"""Class names: reading lists of them, and making one list for splits that number and order them differently."""
 
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -7,8 +9,43 @@ from itertools import count
 
 import numpy as np
 
+from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.dataset import Dataset
 from detlab.data.problems import Problem
+from detlab.data.readers.tree import read_lines
+from detlab.utils.errors import DetlabError
+
+MAX_CLASSES = 100_000
+
+
+def class_name(written: str) -> str:
+    """The name without the differences that nobody sees: kinds and runs of space, and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", written).split())
+
+
+def read_class_file(file: str) -> dict[int, str]:
+    """The names by id, from a file with one name on each line. `# text` is a comment, but `#` and `#1` are names."""
+    lines = "\n".join(read_lines(file, limit=MAX_BYTES)).rstrip().split("\n")
+    comments, names = [bool(re.match(r"#[\s#]", line)) for line in lines], list[str]()
+    for number, (line, is_comment) in enumerate(zip(lines, comments, strict=True), start=1):
+        if is_comment or (not line and not names and comments[0]):
+            continue
+        if not line:
+            advice = "a blank line makes the ids of the classes after it unclear. Write one name on each line."
+            raise DetlabError(f"{file}, line {number}: {advice}")
+        if line[0] == "#" and (line[1:2].isalpha() or any(comments)):
+            advice = "Write a comment as `# text`, or give the names in quotes as `names` in a dataset YAML."
+            raise DetlabError(f"{file}, line {number}: '{line[:40]}' may be a comment or a class. {advice}")
+        names.append(class_name(line))
+    require_distinct(classes := dict(enumerate(names)), file)
+    return classes
+
+
+def require_distinct(classes: Mapping[int, str], file: str, hint: str = "") -> None:
+    ids: dict[str, int] = {}
+    for key, name in classes.items():
+        if (first := ids.setdefault(name, key)) != key:
+            raise DetlabError(f"{file}: classes {first} and {key} are both named '{name}'. Name them apart.{hint}")
 
 
 def share_classes(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:

@@ -4,12 +4,14 @@ Paths are absolute strings with forward slashes, since `Path` objects for every 
 """
 # ruff: noqa: PTH110, PTH113, PTH117, PTH123
 
+import fnmatch
+import functools
 import os
 import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -20,19 +22,20 @@ from detlab.utils.errors import DetlabError
 CLUTTER_STARTS = ".", "~$"
 CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
 PREDICT_MARK = "predict_settings.json"
-OUTPUT_MARKS = (
-    {"environment.json"},
-    {"ground_truth.json", "predictions.json"},
-    {PREDICT_MARK},
-    {"args.yaml"},
-    {"pyvenv.cfg"},
-)
+# A file that marks a tool's folder, and the folders that the tool itself puts beside it.
+TOOL_FOLDERS = {PREDICT_MARK: ("pictures", "labels"), "pyvenv.cfg": ("bin", "etc", "include", "lib", "lib64", "share")}
+RUN_MARKS = {"environment.json"}, {"ground_truth.json", "predictions.json"}, {"args.yaml"}
+IMAGE_FOLDERS = "images", "image", "imgs", "img", "jpegimages", "pngimages"
+LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
 MAX_DEPTH = 16
 
 SPLITS = "train", "val", "test"
 _SPLIT_WORDS = "(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|eval)|(?P<test>test(?:ing)?))"
 _WHOLE_NAME = re.compile(rf"{_SPLIT_WORDS}[-_ ]?\d*", re.IGNORECASE)
 _WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?:data)?(?:set|images?|imgs?)?(?![a-z])", re.IGNORECASE)
+_FILLER = re.compile(
+    r"[\W\d_]|data|set|split|images?|imgs?|obj|instances|annotations?|labels?|coco|json", re.IGNORECASE
+)
 _BOTH_SPLITS = re.compile(r"train(?:ing)?[-_ +]val(?:id|idation)?", re.IGNORECASE)
 _COPY_MARK = re.compile(r"( - copy| copy| \(\d+\)| \(copy\)|[-_. ](bak|backup|old|orig))+(?=(\.json)?$)", re.IGNORECASE)
 NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and Notepad's \"Unicode\" write UTF-16."
@@ -42,49 +45,50 @@ class Listing(NamedTuple):
     folders: list[str]  # names, sorted
     files: dict[str, list[str]]  # names, sorted, by their lower-case suffix
 
-    def has(self, name: str) -> bool:
-        return name in self.files.get(suffix(name), ())
-
 
 class Tree:
     def __init__(self) -> None:
-        self._listings: dict[str, Listing] = {}
-        self._images: dict[str, list[str]] = {}
+        self.listing = functools.cache(_list)
+        self.image_names = functools.cache(lambda folder: self.names(folder, *IMAGE_SUFFIXES))
+        self.subfolders = functools.cache(self._subfolders)
+        self._is_run = functools.cache(self._has_run_marks)
 
-    def listing(self, folder: str) -> Listing:
-        """Empty for a folder that does not exist."""
-        if folder not in self._listings:
-            self._listings[folder] = _list(folder)
-        return self._listings[folder]
-
-    def walk(self, top: str) -> Iterator[str]:
-        """`top` and the folders below it, through links but not round their loops, and without the outputs of runs."""
+    def walk(self, top: str, *, outputs: bool = False) -> Iterator[str]:
+        """`top` and the folders below it, through links but not round their loops. Runs' folders are optional."""
         if top == "/":
             raise DetlabError("/: the whole disk is not searched for a dataset. Give the dataset's own folder.")
         waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
         while waiting:
             folder, above = waiting.pop()
-            real, listing = os.path.realpath(folder), self.listing(folder)
-            is_output = folder.endswith("/runs/detect") or any(all(map(listing.has, marks)) for marks in OUTPUT_MARKS)
-            if real in above or (above and is_output):
+            real = os.path.realpath(folder)
+            if real in above or (above and (folder.endswith("/runs/detect") or (not outputs and self._is_run(folder)))):
                 continue
             if len(above) > MAX_DEPTH:
                 raise DetlabError(f"{folder}: deeper than the limit of {MAX_DEPTH} folders. Name the dataset's own.")
             yield folder
-            waiting += [(join(folder, name), (*above, real)) for name in reversed(listing.folders)]
+            waiting += [(join(folder, name), (*above, real)) for name in reversed(self.listing(folder).folders)]
+
+    def is_output(self, folder: str, top: str) -> bool:
+        """Whether a folder below `top` is, or is in, the folder of a run."""
+        return folder.startswith(f"{top}/") and (self._is_run(folder) or self.is_output(parent(folder), top))
+
+    def _has_run_marks(self, folder: str) -> bool:
+        return any(marks.issubset(self.names(folder, ".json", ".yaml")) for marks in RUN_MARKS)
+
+    def _subfolders(self, folder: str, names: tuple[str, ...]) -> list[str]:
+        return [f"{folder}/{name}" for name in self.listing(folder).folders if fold(name) in names]
 
     def names(self, folder: str, *suffixes: str) -> list[str]:
         files = self.listing(folder).files
         return sorted(chain.from_iterable(files.get(ending, ()) for ending in suffixes))
 
-    def image_names(self, folder: str) -> list[str]:
-        if folder not in self._images:
-            self._images[folder] = self.names(folder, *IMAGE_SUFFIXES)
-        return self._images[folder]
+    def images(self, folder: str) -> list[str]:
+        return [f"{folder}/{name}" for name in self.image_names(folder)]
 
-    def images(self, top: str) -> list[str]:
-        """The images in `top` and below."""
-        return [f"{folder}/{name}" for folder in self.walk(top) for name in self.image_names(folder)]
+    def matching(self, folders: Iterable[str], pattern: str) -> list[str]:
+        """The folders' files whose names fit a pattern such as `*.names`, in any case."""
+        fits = re.compile(fnmatch.translate(pattern), re.IGNORECASE).match
+        return [f"{f}/{name}" for f in sorted(folders) for name in filter(fits, self.names(f, suffix(pattern)))]
 
     def files(self, folder: str, *suffixes: str) -> list[str]:
         return [join(folder, name) for name in self.names(folder, *suffixes)]
@@ -105,6 +109,7 @@ class Tree:
 
 
 def _list(folder: str) -> Listing:
+    """The content of a folder, which is empty if the folder does not exist."""
     folders, files = [], []
     try:
         with os.scandir(folder) as entries:
@@ -120,6 +125,11 @@ def _list(folder: str) -> Listing:
         pass
     except OSError as error:
         raise DetlabError(f"{folder}: cannot be read: {error.strerror}.") from error
+    if not any(
+        fold(name) in IMAGE_FOLDERS for name in folders
+    ):  # with images added, predicted labels are meant as data
+        made = [name for mark, names in TOOL_FOLDERS.items() if mark in files for name in names]
+        folders = [name for name in folders if name.lower() not in made]
     by_suffix = defaultdict(list)
     for name in sorted(files):
         by_suffix[suffix(name)].append(name)
@@ -175,6 +185,47 @@ def split_of(path: str) -> str | None:
     return next(filter(None, map(named_split, parts)), words[-1] if words else None)
 
 
+def assign_splits(paths: Collection[str], root: str, known: Collection[str] = ()) -> dict[str, list[str]]:
+    """Folders or annotation files by the split that their names tell, with "" for those that belong to none.
+
+    A split's word among other words, as in `train_station`, counts only where the other names bear it out. `known`
+    are the splits that the dataset has from elsewhere.
+    """
+    names = {path: _BOTH_SPLITS.sub("trainval", path.removeprefix(root)) for path in paths}
+    splits = {path: split_of(name) or "" for path, name in names.items()}
+    named = [path for path in paths if splits[path]]
+    rests = {(_WORD_IN_NAME.sub("", names[path]), splits[path]) for path in named}
+    has_twins = len({rest for rest, _ in rests}) < len(rests)  # as `pets_train` and `pets_val` are
+    parts = (part for path in named for part in names[path].split("/") if split_of(part))
+    is_plain = any(not _FILLER.sub("", _WORD_IN_NAME.sub("", part)) for part in parts)
+    found, unclear = set(splits.values()), []
+    if not (known or has_twins or is_plain):
+        if "" in found:
+            unclear = [path for path in named if splits[path] != "train" and named_split(_last_word(names[path]))]
+            splits = dict.fromkeys(paths, "")
+        elif found == {"train", "test"}:
+            unclear = [path for path in named if splits[path] == "test"]
+    elif {"", "train"} <= found and "val" not in {*found, *known}:
+        unclear = [path for path in paths if not splits[path]]
+    if unclear:
+        advice = "Write a dataset YAML that lists the folders or files of `train` and of `val`."
+        raise DetlabError(f"{unclear[0]}: the names do not settle whether this is to be trained on. {advice}")
+    groups, unnamed = defaultdict(list), "" if "train" in splits.values() else "train"
+    for path, split in splits.items():
+        groups[split or unnamed].append(path)
+    return dict(groups)
+
+
+def _last_word(name: str) -> str:
+    """The last word of the last part of a path that holds a split's word."""
+    return re.findall(r"[a-z]+", stem([part for part in name.lower().split("/") if split_of(part)][-1]))[-1]
+
+
+def home_of(file: str) -> str:
+    """The folder of the dataset that an annotation file belongs to."""
+    return parent(parent(file)) if fold(base_name(parent(file))) == "annotations" else parent(file)
+
+
 def is_backup(path: str, root: str) -> bool:
     """Whether it is, or is in, a copy beside its original, such as `x - Copy`, `x (1)` or `x_old.json`."""
     while path.startswith(f"{root}/"):
@@ -193,6 +244,15 @@ def read_content(path: str, *, limit: int) -> bytes:
             return file.read()
     except OSError as error:
         raise LabelError(f"cannot be read: {error.strerror}.") from error
+
+
+def read_start(path: str, length: int) -> bytes:
+    """The first bytes of a file, or none if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(length)
+    except OSError:
+        return b""
 
 
 def decode_lines(content: bytes) -> list[str]:

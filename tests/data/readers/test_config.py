@@ -18,7 +18,7 @@ def root(tmp_path):
     "paths",
     [
         "train: /Users/someone/pets/images/train\nval: /Users/someone/pets/images/val/\n",
-        "train: C:\\data\\pets\\images\\train\nval: 'D:\\images\\val'\n",
+        "train: C:\\data\\pets\\images\\train\nval: 'C:\\data\\pets\\images\\val'\n",
         "train: ../images/train\nval: ../images/val\n",
         "train: pets-2/images/train\nvalid: pets-2/images/val\n",
         f"path: /content/drive/pets\n{PATHS}",

@@ -5,7 +5,7 @@ import pytest
 
 from detlab.data.readers import read_data
 from detlab.data.readers.checks import MAX_BOXES
-from detlab.data.readers.sidecars import MAX_LABEL_BYTES
+from detlab.data.readers.formats import MAX_LABEL_BYTES
 from tests.data.written import SPLITS, TRAIN, refused, understood, write, write_images, yolo_dataset
 
 CLEAN = "0 0.3 0.3 0.4 0.4\n1 0.5 0.5 0.5 0.5\n"

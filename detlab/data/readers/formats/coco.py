@@ -1,10 +1,9 @@
 """COCO JSON: one file for each split, with lists of images, categories and annotations."""
 
-import functools
 import math
 import re
 from codecs import BOM_UTF8
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,11 @@ import msgspec
 from detlab.data.cache import cached
 from detlab.data.dataset import Dataset
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.base import UNSPLIT, Annotations, Collector, Format, Id, Objects, Part, class_name
-from detlab.data.readers.named_images import locate_images
-from detlab.data.readers.tree import NOT_UTF8, base_name, fold, is_backup, parent, split_of, stem
+from detlab.data.readers.annotations import Annotations, Collector, Id, Objects
+from detlab.data.readers.classes import class_name
+from detlab.data.readers.formats import Format
+from detlab.data.readers.layout import SplitFiles
+from detlab.data.readers.tree import NOT_UTF8, base_name, fold, parent, read_start, split_of, stem
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
@@ -75,69 +76,32 @@ class _Content:
 
 
 class Coco(Format):
-    name = "COCO JSON"
-    layout = "a .json file for each split, with `images`, `annotations` and `categories`"
-    suffix = ".json"
-    rank = 3
+    key, name, suffix, rank = "coco", "COCO JSON", ".json", 3
+    description = "a .json file for each split, with `images`, `annotations` and `categories`"
 
-    def find(self) -> dict[str, Part]:
-        return {split: Part(split, files[0]) for split, files in self._files.items()}
+    @staticmethod
+    def recognises(file: str) -> bool:
+        name = fold(stem(base_name(file)))
+        if name.startswith(OTHER_TASKS):
+            return False
+        start = read_start(file, 2**20)
+        if b"\0" in start:  # its keys cannot be read, and a split must not go missing over that
+            return bool(USUAL_NAME.fullmatch(name) or split_of(name) or fold(base_name(parent(file))) == "annotations")
+        is_list = start.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
+        return bool(re.search(rb'"(images|annotations)"\s*:\s*\[', start) or USUAL_NAME.fullmatch(name)) and not is_list
 
-    def coverage(self) -> float:
-        return float(any(map(self._files_of, self.parts.values())))
-
-    def read(self, part: Part) -> Annotations:
-        files = self._files_of(part)
-        if len(files) != 1:
-            found = " and ".join(files) or "none"
-            raise DetlabError(
-                f"{part.origin}: {part.split} needs one COCO file, found {found}. Name it in a dataset YAML."
-            )
-        file = files[0]
-        content = cached(_Content, self.name, files, lambda: _parse(file))
-        images, findings = locate_images(self.site, part, file, content.names)
+    def read(self, files: SplitFiles) -> Annotations:
+        file = files.annotation_file
+        content = cached(_Content, self.key, [file], lambda: _parse(file))
         index = {_key(key): position for position, (key, _) in enumerate(content.categories)}
         meanings: list[int | str] = [
             index.get(key, f"category_id {key} is not in `categories`. Add it; or ids may count from 0 and from 1.")
             for key in content.objects.written
         ]
+        images = content.names, content.image_ids, [file] * len(content.names)
         return Annotations(
-            images,
-            content.image_ids,
-            files * len(images),
-            content.objects,
-            content.categories,
-            meanings,
-            named=content.named,
-            item="annotations[{}]",
-            findings=findings,
+            *images, content.objects, content.categories, meanings, content.named, item="annotations[{}]"
         )
-
-    def _files_of(self, part: Part) -> list[str]:
-        """The file that was named, or those in the part's folder or named for it, or else those of its split."""
-        if part.file:
-            return [part.file]
-        folder, files = part.origin, [file for files in self._files.values() for file in files]
-        inside = [file for file in files if parent(file) == folder]
-        namesakes = [file for file in files if stem(base_name(file)).rpartition("_")[2] == base_name(folder)]
-        own = [found for found in (inside, namesakes) if len(found) == 1]
-        is_one_folder = all(image.startswith(f"{folder}/") for image in part.images)
-        return own[0] if own and is_one_folder else self._files.get(part.split, [])
-
-    @functools.cached_property
-    def _files(self) -> dict[str, list[str]]:
-        """The annotation files below the root, by split."""
-        files = [file for folder in self.site.folders() for file in self.tree.files(folder, self.suffix)]
-        files = list(filter(_is_instances, files))
-        backups = [file for file in files if is_backup(file, self.site.root)]
-        self.notes += [f"{file}: looks like a backup, and is left out." for file in backups]
-        files = [file for file in files if file not in backups]
-        found: dict[str | None, list[str]] = defaultdict(list)
-        for file in [file for file in files if not is_conversion(file)] or files:
-            found[split_of(stem(self.site.relative(file)))].append(file)
-        if UNSPLIT in found:
-            self.notes += [f"{file}: its name tells no split, so it is left out." for file in found.pop(None, [])]
-        return {split or UNSPLIT: files for split, files in found.items()}
 
 
 def as_coco(dataset: Dataset) -> dict[str, Any]:
@@ -167,26 +131,7 @@ def as_coco(dataset: Dataset) -> dict[str, Any]:
 
 def is_conversion(file: str) -> bool:
     """Whether `as_coco` gave the file's content."""
-    return DESCRIPTION.encode() in _start(file, 200)
-
-
-def _start(file: str, length: int) -> bytes:
-    try:
-        with Path(file).open("rb") as opened:
-            return opened.read(length)
-    except OSError:
-        return b""
-
-
-def _is_instances(file: str) -> bool:
-    name = fold(stem(base_name(file)))
-    if name.startswith(OTHER_TASKS):
-        return False
-    start = _start(file, 2**20)
-    if b"\0" in start:  # its keys cannot be read, and a split must not go missing over that
-        return bool(USUAL_NAME.fullmatch(name) or split_of(name) or fold(base_name(parent(file))) == "annotations")
-    is_list = start.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
-    return bool(re.search(rb'"(images|annotations)"\s*:\s*\[', start) or USUAL_NAME.fullmatch(name)) and not is_list
+    return DESCRIPTION.encode() in read_start(file, 200)
 
 
 def _parse(file: str) -> _Content:

@@ -1,16 +1,15 @@
 """Pascal VOC: an XML file for each image, paired by file name, since `<filename>` is so often wrong."""
 
-import functools
 import re
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.problems import LabelError
-from detlab.data.readers.base import Annotations, Collector, Objects, Part, class_name
-from detlab.data.readers.sidecars import SidecarFormat, numbered
+from detlab.data.readers.annotations import Collector
+from detlab.data.readers.classes import class_name
+from detlab.data.readers.formats import SidecarFormat
 from detlab.data.readers.tree import read_lines
-from detlab.utils.errors import suggest
 
 MAX_DEPTH = 32
 CORNERS = "xmin", "ymin", "xmax", "ymax"
@@ -18,24 +17,9 @@ FLAGS = {"": False, "0": False, "false": False, "no": False, "unspecified": Fals
 
 
 class Voc(SidecarFormat):
-    name = "Pascal VOC"
-    layout = "an .xml file for each image, beside it or in an `Annotations` folder"
-    suffix = ".xml"
-    usual_folder = "Annotations"
-    rank = 2
-
-    def read(self, part: Part) -> Annotations:
-        pairs, objects, names = self.pairs(part), self._all_objects[part.split], self._names
-        classes = list(enumerate(names, start=1))
-        index = {name: position for position, name in enumerate(names)}
-        meanings: list[int | str] = [
-            index[name]
-            if name in index
-            else f"'{name}' is not in the dataset's list of classes. {suggest(name, names)}"
-            for name in objects.written
-        ]
-        ids = numbered(part.images)
-        return Annotations(part.images, ids, pairs.sources, objects, classes, meanings, findings=pairs.findings)
+    key, name, suffix, rank = "voc", "Pascal VOC", ".xml", 2
+    description = "an .xml file for each image, beside it or in an `Annotations` folder"
+    usual_folder, class_files, inclusive = "Annotations", ("labelmap.txt",), True
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         if not content.strip():
@@ -59,22 +43,12 @@ class Voc(SidecarFormat):
             except LabelError as error:
                 into.faults.append(error.finding(image, file, _line(item)))
 
-    @functools.cached_property
-    def _all_objects(self) -> dict[str, Objects]:
-        return {split: self.objects(part) for split, part in self.parts.items()}
-
-    @functools.cached_property
-    def _names(self) -> list[str]:
-        """From the config, or CVAT's label map, or else those in every split, so that all splits share their ids."""
-        if self.site.classes:
-            return list(self.site.classes.values())
-        used = sorted({name for objects in self._all_objects.values() for name in objects.written})
-        if label_map := self.tree.find(self.site.root, "labelmap.txt"):
-            names = [
-                class_name(line.split(":")[0]) for line in read_lines(label_map, limit=MAX_BYTES) if line[:1] not in "#"
-            ]
-            return [name for name in dict.fromkeys(names + used) if name != "background" or name in used]
-        return used
+    def order_classes(self, used: list[str]) -> list[str]:
+        """CVAT's label map comes first. It always lists `background`, which is seldom a class."""
+        maps = [file for files in self.layout.splits.values() for file in files.class_files]
+        lines = [line for file in maps for line in read_lines(file, limit=MAX_BYTES) if line[:1] not in "#"]
+        names = [class_name(line.split(":")[0]) for line in lines]
+        return [name for name in dict.fromkeys(names + used) if name != "background" or name in used]
 
 
 def _parse_xml(content: bytes) -> Element:

@@ -2,56 +2,48 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.base import Annotations, Collector, Part
-from detlab.data.readers.config import MAX_CLASSES, read_class_file
-from detlab.data.readers.sidecars import SidecarFormat, numbered
-from detlab.data.readers.tree import decode_lines, parent
+from detlab.data.readers.annotations import Annotations, Collector
+from detlab.data.readers.classes import MAX_CLASSES, read_class_file
+from detlab.data.readers.formats import SidecarFormat, image_ids
+from detlab.data.readers.layout import SplitFiles
+from detlab.data.readers.tree import decode_lines
 from detlab.utils.errors import DetlabError
 
 EXPECTED = "Write `class x y width height`, with the box's centre and size as fractions of the image."
 KEYPOINTS = "For keypoints, give kpt_shape in the dataset YAML."
 LOWEST, HIGHEST = -0.5, 1.5  # a fraction beyond these is no slip of the mouse
-CLASS_FILES = "classes.txt", "labels.txt", "_darknet.labels"
 MOST_FAULTS_IN_A_FILE = 1000
 
 
 class Yolo(SidecarFormat):
-    name = "YOLO text"
-    layout = "a .txt file for each image, beside it or in a `labels` folder that mirrors `images`"
-    suffix = ".txt"
-    usual_folder = "labels"
-    rank = 1
+    key, name, suffix, rank = "yolo", "YOLO text", ".txt", 1
+    description = "a .txt file for each image, beside it or in a `labels` folder that mirrors `images`"
+    class_files, numbered = ("classes.txt", "labels.txt", "_darknet.labels", "*.names"), True
 
-    def read(self, part: Part) -> Annotations:
-        pairs, objects = self.pairs(part), self.objects(part, variant=" with keypoints" * self._has_keypoints)
+    def read(self, files: SplitFiles) -> Annotations:
+        objects = self.objects(files, repr(self.config.options.get("kpt_shape")))
         ids = [_class_id(text) for text in objects.written]
         used = {key for key in ids if key is not None}
-        names = self.site.classes or self._class_file(pairs.folders)
-        count = int(self.site.config.get("nc", max(used, default=-1) + 1))
+        names = self.config.names or _listed_names(files.class_files)
+        count = int(self.config.options.get("nc", max(used, default=-1) + 1))
         classes = names or {key: str(key) for key in range(count)}
         index = {key: position for position, key in enumerate(classes)}
         meanings = [
             index[key] if key in index else _why_unknown(text, used, classes)
             for text, key in zip(objects.written, ids, strict=True)
         ]
+        images = files.images, image_ids(files.images), files.label_files
+        findings = list(_other_orders(files.class_files, self.config.names))
         return Annotations(
-            part.images,
-            numbered(part.images),
-            pairs.sources,
-            objects,
-            list(classes.items()),
-            meanings,
-            named=bool(names),
-            fractions=True,
-            findings=[*pairs.findings, *self._other_orders(pairs.folders)],
+            *images, objects, [*classes.items()], meanings, bool(names), fractions=True, findings=findings
         )
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
-        keypoints, most_faults = self._has_keypoints, len(into.faults) + MOST_FAULTS_IN_A_FILE
+        keypoints, most_faults = "kpt_shape" in self.config.options, len(into.faults) + MOST_FAULTS_IN_A_FILE
         for number, line in enumerate(decode_lines(content), start=1):
             try:
                 if fields := _fields(line):
@@ -61,42 +53,26 @@ class Yolo(SidecarFormat):
                 if len(into.faults) >= most_faults:
                     break
 
-    @property
-    def _has_keypoints(self) -> bool:
-        return "kpt_shape" in self.site.config
 
-    def _class_file(self, label_folders: Iterable[str]) -> dict[int, str] | None:
-        """The names nearest to the labels. labelImg writes a file into each folder, and their orders may differ."""
-        folders = set(label_folders)
-        while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.site.root}/")} - {"/"}:
-            files = self._class_files(folders)
-            lists = sorted(((read_class_file(file), file) for file in files), key=lambda item: -len(item[0]))
-            for names, file in lists:
-                if not names.items() <= lists[0][0].items():
-                    raise DetlabError(f"{file} and {lists[0][1]} give different classes. Keep the one that is right.")
-            if lists:
-                return lists[0][0]
-            folders = set(map(parent, folders))
-        return None
+def _listed_names(files: list[str]) -> dict[int, str]:
+    """The longest of the lists beside a split's labels. Each other one must be its start."""
+    lists = sorted(((read_class_file(file), file) for file in files), key=lambda item: -len(item[0]))
+    for names, file in lists:
+        if not names.items() <= lists[0][0].items():
+            raise DetlabError(f"{file} and {lists[0][1]} give different classes. Keep the one that is right.")
+    return lists[0][0] if lists else {}
 
-    def _class_files(self, folders: Iterable[str]) -> list[str]:
-        return [
-            f"{folder}/{name}"
-            for folder in sorted(folders)
-            for name in self.tree.names(folder, ".txt", ".names", ".labels")
-            if name.lower() in CLASS_FILES or name.endswith(".names")
-        ]
 
-    def _other_orders(self, label_folders: Iterable[str]) -> Iterator[Finding]:
-        """A labelling tool's own list, where it gives a class another id than the config does."""
-        configured = self.site.classes or {}
-        for file in self._class_files({*label_folders, self.site.root}) if configured else ():
-            with suppress(DetlabError):  # nothing depends on the file
-                for key, name in read_class_file(file).items():
-                    if name in configured.values() and configured.get(key) != name:
-                        cause = f"'{name}' is class {key} here, but not in `names`, which is used. Make them agree."
-                        yield Finding(NO_IMAGE, Problem("doubtful_classes", file, key + 1, cause))
-                        break
+def _other_orders(files: list[str], configured: Mapping[int, str]) -> Iterator[Finding]:
+    """A labelling tool's own list, where it gives a class another id than the config does."""
+    known = set(configured.values())
+    for file in files if configured else ():
+        with suppress(DetlabError):  # nothing depends on the file
+            for key, name in read_class_file(file).items():
+                if name in known and configured.get(key) != name:
+                    cause = f"'{name}' is class {key} here, but not in `names`, which is used. Make them agree."
+                    yield Finding(NO_IMAGE, Problem("doubtful_classes", file, key + 1, cause))
+                    break
 
 
 def _fields(line: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -12,83 +12,87 @@ from numpy.typing import NDArray
 from detlab.data.dataset import Dataset
 from detlab.data.headers import Headers, read_headers
 from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Finding, Problem
-from detlab.data.readers.base import Annotations, Part
+from detlab.data.readers.annotations import Annotations
 from detlab.data.readers.checks import Checked, check, repeated_rows
 from detlab.data.readers.classes import doubtful_classes, share_classes
-from detlab.data.readers.layout import Layout
+from detlab.data.readers.layout import Layout, SplitFiles
+from detlab.data.readers.pairing import locate_images
 from detlab.data.readers.splitting import Images, hold_out, overlap
-from detlab.data.readers.tree import SPLITS
 from detlab.utils.errors import DetlabError
 
-COUNTED = *TOLERATED, "empty_labels", "skipped_images"
+COUNTED = *TOLERATED, "empty_labels", "skipped_images", "unused_images"
 
 
 @dataclass(frozen=True, eq=False)
-class _Reading:
-    part: Part
+class _CheckedSplit:
+    files: SplitFiles
     annotations: Annotations
     headers: Headers
     checked: Checked
 
 
-@dataclass
-class Survey:
-    """Images with faults are left out of `splits`. A wanted split is in `splits` or in `absent`."""
+class DataReading:
+    """The wanted splits of a layout, without the images that have faults. Each is in `splits` or in `absent`."""
 
-    layout: Layout
-    allow_overlap: bool = False
-    splits: dict[str, Dataset] = field(default_factory=dict)
-    absent: dict[str, str] = field(default_factory=dict)  # the reason, by split
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    made_split: dict[str, list[str]] | None = None
-    sources: set[str] = field(default_factory=set)  # the annotation files that were read
-    _counts: Counter[str] = field(default_factory=Counter)
-    _images: list[Images] = field(default_factory=list)
+    def __init__(self, layout: Layout, wanted: Sequence[str], allow_overlap: bool = False) -> None:
+        self.layout, self.root, self.allow_overlap = layout, layout.config.root, allow_overlap
+        self.splits: dict[str, Dataset] = {}
+        self.problems: list[Problem] = []
+        self.notes = list(layout.notes)
+        self.made_split: dict[str, list[str]] | None = None
+        self._reader, self._counts = layout.format(layout), Counter(unused_images=layout.unused_images)
+        self._images: list[Images] = []
+
+        reasons = layout.absent | layout.broken
+        for name, files in layout.splits.items():
+            gives = ["train", "val"] if name == "train" and layout.needs_hold_out else [name]
+            if not set(gives).isdisjoint(wanted):
+                try:
+                    source = self._read(files)
+                except DetlabError as error:
+                    reasons |= dict.fromkeys(gives, str(error))
+                    continue
+                shares = self._hold_out(source) if len(gives) > 1 else {name: np.ones(len(source.headers.marks), bool)}
+                for split in filter(wanted.__contains__, shares):
+                    self._take(split, source, shares[split])
+        self.absent = {
+            split: printable(reasons.get(split, f"'{split}' is no split."))
+            for split in wanted
+            if split not in self.splits
+        }
+        if not all(dataset.named for dataset in self.splits.values()):
+            self.notes.append("No class names were found, so classes go by their numbers. Give `names` in a YAML.")
+        self.notes = list(map(printable, self.notes))
+
+        self.splits = share_classes(self.splits)
+        self.problems += doubtful_classes(self.splits)
+        for first, second in combinations(self._images, 2):
+            self._compare(first, second)
 
     @property
     def counts(self) -> dict[str, int]:
         counts = self._counts + Counter(problem.kind for problem in self.problems)
         return {kind: counts[kind] for kind in COUNTED}
 
-    def run(self, wanted: Sequence[str]) -> "Survey":
-        reader = self.layout.format
-        for name in filter(reader.parts.__contains__, SPLITS):
-            splitting = name == "train" and self.layout.needs_splitting
-            if name in wanted or (splitting and "val" in wanted):
-                try:
-                    reading = self._read(reader.parts[name])
-                except DetlabError as error:
-                    self.absent |= dict.fromkeys(["train", "val"] if splitting else [name], str(error))
-                    continue
-                shares = self._divide(reading) if splitting else {name: np.ones(len(reading.headers.marks), bool)}
-                for split in filter(wanted.__contains__, shares):
-                    self._take(split, reading, shares[split])
-        missing = [split for split in wanted if split not in self.splits]
-        self.absent = {split: _printable(self.absent.get(split) or self.layout.absence(split)) for split in missing}
-        self.notes = list(map(_printable, self.notes + reader.notes))
-        if not all(dataset.named for dataset in self.splits.values()):
-            self.notes.append("No class names were found, so classes go by their numbers. Give `names` in a YAML.")
-
-        self.splits = share_classes(self.splits)
-        self.problems += doubtful_classes(self.splits)
-        for first, second in combinations(self._images, 2):
-            self._compare(first, second)
-        return self
-
-    def _read(self, part: Part) -> _Reading:
-        annotations = self.layout.format.read(part)
+    def _read(self, files: SplitFiles) -> _CheckedSplit:
+        annotations = self._reader.read(files)
         if not annotations.images:
-            raise DetlabError(f"{part.origin}: has no images for the {part.split} split. Add them, or mend the path.")
-        self.notes += part.notes
-        self.sources.update(annotations.sources[:1])
-        headers = read_headers(annotations.images)
-        headers.faults[:] = [Finding(image, part.unfound.get(image, fault)) for image, fault in headers.faults]
-        return _Reading(part, annotations, headers, check(annotations, headers))
+            raise DetlabError(f"{files.origin}: has no images for the {files.name} split. Add them, or mend the path.")
+        images, findings, unfound = annotations.images, files.findings, files.unfound
+        if files.annotation_file:
+            (images, findings), unfound = locate_images(self.layout.tree, self.root, files, images), {}
+        annotations = replace(annotations, images=images, findings=[*findings, *annotations.findings])
+        headers = read_headers(images)
+        headers.faults[:] = [Finding(image, unfound.get(image, fault)) for image, fault in headers.faults]
+        return _CheckedSplit(files, annotations, headers, check(annotations, headers))
 
-    def _divide(self, reading: _Reading) -> dict[str, NDArray[np.bool_]]:
-        names = list(map(self.layout.format.site.relative, reading.annotations.images))
-        held = hold_out(names, reading.headers.marks)
+    def _relative(self, paths: Sequence[str]) -> tuple[str, ...]:
+        start = f"{self.root}/"
+        return tuple(path.removeprefix(start) for path in paths)
+
+    def _hold_out(self, source: _CheckedSplit) -> dict[str, NDArray[np.bool_]]:
+        names = self._relative(source.annotations.images)
+        held = hold_out(names, source.headers.marks)
         if not held.any():
             return {"train": ~held}
         shares = {"train": ~held, "val": held}
@@ -99,13 +103,13 @@ class Survey:
         )
         return shares
 
-    def _take(self, split: str, reading: _Reading, chosen: NDArray[np.bool_]) -> None:
+    def _take(self, split: str, source: _CheckedSplit, chosen: NDArray[np.bool_]) -> None:
         """Make a split of the chosen images, with the problems that concern them."""
-        annotations, checked, objects = reading.annotations, reading.checked, reading.annotations.objects
+        annotations, checked, objects = source.annotations, source.checked, source.annotations.objects
         findings = [
             finding
             for finding in checked.findings
-            if (chosen[finding.image] if finding.image != NO_IMAGE else split == reading.part.split or not self.splits)
+            if (chosen[finding.image] if finding.image != NO_IMAGE else split == source.files.name or not self.splits)
         ]
         kept = chosen.copy()
         kept[[image for image, problem in findings if problem.kind in SKIPPABLE and image != NO_IMAGE]] = False
@@ -122,22 +126,21 @@ class Survey:
         empty = labelled & kept & (np.bincount(objects.images, minlength=len(kept)) == 0)
         self._counts.update(empty_labels=int(empty.sum()), skipped_images=int((chosen & ~kept).sum()))
         problems = [problem for _, problem in sorted(findings, key=lambda item: (item.image, item.problem.line or 0))]
-        self._add(split, problems + _unusable(reading.part, problems, int(chosen.sum()), len(rows)))
+        self._add(split, problems + _unusable(source.files, problems, int(chosen.sum()), len(rows)))
 
         images = np.flatnonzero(kept).tolist()
         paths = [annotations.images[image] for image in images]
-        site = self.layout.format.site
-        self._images.append(Images(split, paths, reading.headers.marks[kept]))
+        self._images.append(Images(split, paths, source.headers.marks[kept]))
         in_order = len(rows) == len(checked.boxes) and (rows[1:] > rows[:-1]).all()
         picked = slice(None) if in_order else rows  # a slice makes no copy
         self.splits[split] = Dataset(
             classes=tuple(name for _, name in annotations.classes),
             category_ids=tuple(key for key, _ in annotations.classes),
             named=annotations.named,
-            root=Path(site.root),
-            files=tuple(map(site.relative, paths)),
+            root=Path(self.root),
+            files=self._relative(paths),
             image_ids=tuple(annotations.image_ids[image] for image in images),
-            sizes=reading.headers.sizes[kept],
+            sizes=source.headers.sizes[kept],
             offsets=np.append(np.searchsorted(objects.images[rows], images), len(rows)),
             boxes=checked.boxes[picked],
             labels=checked.labels[picked],
@@ -152,21 +155,21 @@ class Survey:
                 "every val image is also a train image, so the score would say nothing about new ones. Give val its "
                 "own images, leave it out to have a split made, or train with --set allow_overlap=true."
             )
-            problems.append(Problem("unusable_splits", self.layout.format.site.root, None, cause))
+            problems.append(Problem("unusable_splits", self.root, None, cause))
         self._add(second.split, problems)
 
     def _add(self, split: str, problems: list[Problem]) -> None:
         for problem in problems:
-            file, cause = _printable(problem.file), _printable(problem.cause)
+            file, cause = printable(problem.file), printable(problem.cause)
             self.problems.append(Problem(problem.kind, file, problem.line, cause, split, problem.kind in STOPPING))
 
 
-def _printable(text: str) -> str:
-    """With `?` for the bytes of a file's name that are no text."""
+def printable(text: str) -> str:
+    """The text with `?` for the bytes of a file's name that are no text."""
     return text.encode(errors="replace").decode()
 
 
-def _unusable(part: Part, problems: list[Problem], images: int, boxes: int) -> list[Problem]:
+def _unusable(files: SplitFiles, problems: list[Problem], images: int, boxes: int) -> list[Problem]:
     missing = [problem for problem in problems if problem.kind == "missing_labels"]
     if len(missing) > images / 2:
         cause = (
@@ -177,4 +180,4 @@ def _unusable(part: Part, problems: list[Problem], images: int, boxes: int) -> l
         cause = "no usable box is left in this split, so there is nothing to learn or score."
     else:
         return []
-    return [Problem("unusable_splits", part.origin, None, cause)]
+    return [Problem("unusable_splits", files.origin, None, cause)]

@@ -1,0 +1,302 @@
+"""From what the user gave as `--data` to a `Layout`, by the rules that docs/data.md states.
+
+`_starting_point` finds the dataset's root and its config. `_Search` takes the splits from the config, or else from
+image lists, or else from the names of folders and annotation files, and picks the format.
+"""
+
+import functools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from detlab.cfg.shipped import shipped
+from detlab.data.readers.config import CONFIG_SUFFIXES, Config, find_config, read_config
+from detlab.data.readers.formats import Format, SidecarFormat, all_formats
+from detlab.data.readers.formats.coco import is_conversion
+from detlab.data.readers.layout import Layout, SplitFiles
+from detlab.data.readers.pairing import LIST_SUFFIXES, LabelFinder, add_listed
+from detlab.data.readers.tree import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    SPLITS,
+    Tree,
+    assign_splits,
+    base_name,
+    fold,
+    home_of,
+    is_backup,
+    is_file,
+    join,
+    named_split,
+    parent,
+    split_of,
+    stem,
+    suffix,
+)
+from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.files import absolute
+
+ENOUGH_COVERAGE = 0.5
+
+
+def find_layout(source: Path) -> Layout:
+    tree, path = Tree(), absolute(source).as_posix()
+    if not os.path.exists(path):  # noqa: PTH110
+        name, advice = stem(source.name), "Give a dataset's folder or its YAML."
+        if name in shipped("datasets"):
+            advice += f" To download it, run `detlab check --data {name} --download {name}`."
+        raise DetlabError(f"{source}: no such folder or file. {advice}")
+    return _Search(_starting_point(path, tree), tree).layout()
+
+
+def _starting_point(path: str, tree: Tree) -> Config:
+    """The config of the dataset that a path means. A split's own folder or file opens as that split alone."""
+    if not Path(path).is_dir():
+        if suffix(path) in CONFIG_SUFFIXES:
+            return read_config(path, tree)
+        if suffix(path) in LIST_SUFFIXES:
+            raise DetlabError(f"{path}: not a dataset that detlab reads. Give its folder, or a YAML that names it.")
+        return Config(home_of(path), entries={split_of(stem(base_name(path))) or "train": [path]})
+    if tree.files(path, *CONFIG_SUFFIXES):
+        return find_config(path, tree)
+
+    name, above = base_name(path), parent(path)
+    if fold(base_name(above)) in IMAGE_FOLDERS:  # root/images/val
+        split, root = split_of(name), parent(above)
+    elif fold(name) in IMAGE_FOLDERS:  # root/val/images
+        split, root = named_split(base_name(above)), parent(above)
+    else:  # root/val2017
+        split, root = named_split(name), above
+    if split and not _has_splits(path, tree):  # people also call a whole dataset `test` or `training`
+        has_others = any(named_split(other) not in (None, split) for other in tree.listing(root).folders)
+        if split == "val" or has_others or tree.subfolders(root, LABEL_FOLDERS):
+            config, entries = find_config(root, tree), {split: tree.subfolders(path, IMAGE_FOLDERS) or [path]}
+            note = f"{path}: opened as the {split} split of {config.file or root}."
+            return replace(config, root=root, entries=entries, broken={}, within=path, notes=[note])
+    if fold(name) in IMAGE_FOLDERS and tree.subfolders(above, LABEL_FOLDERS):
+        return find_config(above, tree)
+
+    for _ in range(3):  # step into the lone folder that unpacking an archive leaves around a dataset
+        inner = [name for name in tree.listing(path).folders if name != "runs"]
+        if len(inner) != 1 or tree.image_names(path) or tree.files(path, *CONFIG_SUFFIXES, ".json", ".xml"):
+            break
+        is_part = named_split(inner[0]) or fold(inner[0]) in (*IMAGE_FOLDERS, "labels", "annotations")
+        if is_part or not tree.listing(join(path, inner[0])).folders:
+            break
+        path = join(path, inner[0])
+    return find_config(path, tree)
+
+
+def _has_splits(top: str, tree: Tree) -> bool:
+    """Whether a folder, a COCO file or a list in it is named for a split."""
+    return any(
+        any(map(split_of, [*tree.listing(folder).folders, *tree.names(folder, ".json")]))
+        or any(named_split(stem(name)) for name in tree.names(folder, ".txt"))
+        for folder in tree.walk(top)
+    )
+
+
+class _Search:
+    def __init__(self, config: Config, tree: Tree) -> None:
+        self.config, self.tree, self.root = config, tree, config.root
+        self.broken, self.notes, self.unused = dict(config.broken), list(config.notes), 0
+        self.formats = all_formats()
+        self.finders: dict[type[Format], LabelFinder] = {
+            kind: LabelFinder(tree, self.root, kind) for kind in self.formats if issubclass(kind, SidecarFormat)
+        }
+        self.annotation_files = functools.cache(self._annotation_files)
+
+    def layout(self) -> Layout:
+        given = bool(self.config.entries or self.broken)
+        splits = self._open(self.config.entries if given else self._lists())
+        if given and not splits:
+            raise DetlabError("\n".join(self.broken.values()))
+        if not given and not any(files.images for files in splits.values()):
+            splits = {}
+        kind = self._format(splits)
+        if kind in self.finders:
+            splits = splits if given else self._with_folders(splits, self.finders[kind])
+            self.finders[kind].pair(splits.values(), self.finders.values())
+        else:
+            splits = self._with_annotation_files(splits if given else {}, kind)
+        splits = {name: splits[name] for name in SPLITS if name in splits and name not in self.broken}
+        absent = {name: self._why_absent(name, splits) for name in SPLITS if name not in {*splits, *self.broken}}
+        return Layout(self.config, self.tree, kind, splits, self.broken, absent, self.unused, self.notes)
+
+    def _open(self, entries: Mapping[str, list[str]]) -> dict[str, SplitFiles]:
+        """The files that the entries of each split stand for."""
+        splits = {name: SplitFiles(name, list(paths)) for name, paths in entries.items()}
+        for name, files in splits.items():
+            try:
+                for entry in files.entries:
+                    if not is_file(entry):
+                        files.images += [image for f in self._below(entry) for image in self.tree.images(f)]
+                    elif suffix(entry) in LIST_SUFFIXES:
+                        add_listed(self.tree, self.root, files, entry)
+                    elif files.annotation_file:
+                        raise DetlabError(f"{entry}: is the second annotation file of {name}. Merge them, or keep one.")
+                    else:
+                        files.annotation_file = entry
+            except DetlabError as error:
+                self.broken[name] = str(error)
+        return {name: files for name, files in splits.items() if name not in self.broken}
+
+    def _below(self, entry: str) -> list[str]:
+        """The folders of images that an entry covers. Among the outputs of runs, only those with labels count."""
+        if entry.endswith("/*"):
+            return [parent(entry)]
+        return [
+            folder
+            for folder in filter(self.tree.image_names, self.tree.walk(entry, outputs=True))
+            if not self.tree.is_output(folder, entry) or any(f.of(folder).labels for f in self.finders.values())
+        ]
+
+    def _lists(self) -> dict[str, list[str]]:
+        """The image lists of each split: `train.txt` at the root, or in any `ImageSets/Main`."""
+        entries = defaultdict(list)
+        for folder in self.tree.walk(self.root, outputs=True):
+            holds_lists = folder == self.root or fold(folder).endswith(("/imagesets", "/imagesets/main"))
+            if holds_lists and not is_backup(folder, self.root):
+                lists = {fold(stem(base_name(file))): file for file in self.tree.files(folder, ".txt")}
+                if "trainval" in lists:
+                    lists.setdefault("train", lists["trainval"])
+                labels = {fold(stem(name)) for name in self.tree.image_names(folder)}
+                for name, file in lists.items():
+                    if (split := named_split(name)) and name not in labels:
+                        entries[split].append(file)
+        return entries
+
+    def _format(self, splits: Mapping[str, SplitFiles]) -> type[Format]:
+        """The first format that annotates enough of the images, or else the one that annotates most."""
+        kinds = {kind.key: kind for kind in self.formats}
+        if (key := self.config.options.get("label_format")) is not None:
+            if str(key) not in kinds:
+                raise DetlabError(f"{self.config.file}: label_format is '{key}'. {suggest(key, kinds)}")
+            kinds = {key: kinds[key]}
+        named = [files.annotation_file for files in splits.values() if files.annotation_file]
+        coverages = {}
+        for kind in kinds.values():
+            if kind not in self.finders:
+                fits = all(suffix(file) == kind.suffix for file in named) if named else self.annotation_files(kind)
+                coverages[kind] = float(bool(fits))
+            elif not named:
+                coverages[kind] = self._coverage(splits, self.finders[kind])
+            if coverages.get(kind, 0) >= ENOUGH_COVERAGE:
+                return kind
+        if any(coverages.values()):
+            return max(coverages, key=coverages.__getitem__)
+        if self.config.entries and not named:
+            return next(iter(kinds.values()))  # reading it will say where the labels were expected
+        found = f"{named[0]}: not a dataset that detlab reads." if named else self._contents()
+        choices = "".join(f"\n  {kind.name}: {kind.description}" for kind in self.formats)
+        raise DetlabError(f"{found} Give a folder or a dataset YAML, with images and one of:{choices}")
+
+    def _coverage(self, splits: Mapping[str, SplitFiles], finder: LabelFinder) -> float:
+        """The share of the images that have a label file, from a sample. Test images often have none by design."""
+        groups = [(name, files.images) for name, files in splits.items()] or [
+            (split_of(folder.removeprefix(self.root)) or "", self.tree.images(folder))
+            for folder in self._below(self.root)
+            if self._holds_data(folder, finder)
+        ]
+        scored = [group for group in groups if group[0] != "test"] or groups
+        images = [image for _, images in scored for image in images]
+        sample = [(finder.of(parent(image)), base_name(image)) for image in images[:: len(images) // 2000 + 1]]
+        files = [f"{path}/{labels[name]}" for (path, labels), name in sample if name in labels]
+        return len(files) / len(sample) if any(map(finder.kind.recognises, files[:10])) else 0
+
+    def _holds_data(self, folder: str, finder: LabelFinder) -> bool:
+        """Images with no labels count only where the name of their folder says that they are data."""
+        parts = fold(folder.removeprefix(self.root)).split("/")
+        return bool(finder.of(folder).labels or named_split(parts[-1]) or {*parts} & {*IMAGE_FOLDERS})
+
+    def _with_folders(self, listed: dict[str, SplitFiles], finder: LabelFinder) -> dict[str, SplitFiles]:
+        """Lists come first. Folders give the splits that have none, unless their images are on a list."""
+        on_lists = {image for files in listed.values() for image in files.images}
+        for folder, count in sorted(Counter(map(parent, on_lists)).items()):
+            if (unlisted := len(self.tree.image_names(folder)) - count) > 0:
+                self._leave_out(folder, f"{unlisted:,} of its images are on no split's list, and are", unlisted)
+        if {"train", "val"} <= {*listed, *self.broken}:
+            return listed
+        folders = []
+        for folder in self._without_backups(self._below(self.root)):
+            if self._holds_data(folder, finder):
+                folders.append(folder)
+            else:
+                self._leave_out(folder, "its images have no labels, and are")
+        groups = assign_splits(folders, self.root, listed)
+        for folder in groups.pop("", []):
+            self._leave_out(folder, "its images are in no split, and are", len(self.tree.image_names(folder)))
+        entries = {name: [f"{f}/*" if self.tree.listing(f).folders else f for f in groups[name]] for name in groups}
+        found = {name: files for name, files in self._open(entries).items() if on_lists.isdisjoint(files.images)}
+        for name in (name for name in found if name not in listed and len(groups[name]) > 1):
+            names = ", ".join(folder.removeprefix(f"{self.root}/") for folder in groups[name][:8])
+            self.notes.append(f"{name} is made of {len(groups[name]):,} folders: {names}")
+        return found | listed
+
+    def _with_annotation_files(self, splits: dict[str, SplitFiles], kind: type[Format]) -> dict[str, SplitFiles]:
+        """A split takes the one file that is in its folder, or is named for its folder, or else for the split."""
+        if splits and all(files.annotation_file for files in splits.values()):
+            return splits
+        every = self.annotation_files(kind)
+        by_split = functools.cache(lambda: assign_splits(every, self.root, splits))
+        if not splits:
+            for file in by_split().pop("", []):
+                self._leave_out(file, "its name tells no split, so it is")
+            splits = {name: SplitFiles(name, []) for name in by_split()}
+        for files in (files for files in splits.values() if not files.annotation_file):
+            folder = files.origin if len(files.entries) == 1 else ""
+            inside = [file for file in every if parent(file) == folder]
+            namesakes = [file for file in every if stem(base_name(file)).rpartition("_")[2] == base_name(folder)]
+            found = next((own for own in (inside, namesakes) if len(own) == 1), None) or by_split().get(files.name, [])
+            if len(found) == 1:
+                files.annotation_file, files.entries = found[0], files.entries + found
+            else:
+                cause = f"{files.name} needs one {kind.name.split()[0]} file, found {' and '.join(found) or 'none'}"
+                self.broken[files.name] = f"{folder or self.root}: {cause}. Name it in a dataset YAML."
+        return splits
+
+    def _annotation_files(self, kind: type[Format]) -> list[str]:
+        """The dataset's own files. Those that detlab converted count only where there are no others."""
+        files = [
+            file
+            for folder in self._folders()
+            for file in self.tree.files(folder, kind.suffix)
+            if not (base_name(file) == "ground_truth.json" and self.tree.is_output(folder, self.root))
+        ]
+        files = self._without_backups(list(filter(kind.recognises, files)))
+        return [file for file in files if not is_conversion(file)] or files
+
+    def _folders(self) -> list[str]:
+        """The folders that may hold the dataset's files."""
+        around = [self.root, *self.tree.subfolders(self.root, ("annotations",))] if self.config.within else []
+        return [*around, *self.tree.walk(self.config.within or self.root, outputs=True)]
+
+    def _without_backups(self, paths: list[str]) -> list[str]:
+        backups = {path for path in paths if is_backup(path, self.root)}
+        for path in sorted(backups):
+            self._leave_out(path, "looks like a backup, and is")
+        return [path for path in paths if path not in backups]
+
+    def _leave_out(self, path: str, reason: str, images: int = 0) -> None:
+        self.notes.append(f"{path}: {reason} left out.")
+        self.unused += images
+
+    def _why_absent(self, split: str, others: Collection[str]) -> str:
+        if within := self.config.within:
+            advice = "Give the whole dataset to train, or --split to score this one."
+            return f"{within}: has no '{split}' split, as it is the {', '.join(others)} split of {self.root}. {advice}"
+        advice = f"Add one, as a folder named {split} or in a dataset YAML."
+        return f"{self.root}: has no '{split}' split, only {', '.join(others)}. {advice}"
+
+    def _contents(self) -> str:
+        counts: Counter[str] = Counter()
+        for folder in self._folders():
+            counts.update({ending or "other": len(names) for ending, names in self.tree.listing(folder).files.items()})
+        found = ", ".join(f"{count:,} {ending}" for ending, count in counts.most_common(6)) or "no"
+        message = f"{self.root}: found {found} files, but no images with annotations that detlab reads."
+        for folder in self._below(self.root)[:1]:
+            finder = next(iter(self.finders.values()))
+            message += f" {finder.kind.name} labels were expected at {finder.expected(self.tree.images(folder)[0])}."
+        return message
