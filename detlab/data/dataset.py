@@ -1,7 +1,7 @@
 """The one record type that every annotation format is read into."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -45,3 +45,17 @@ class Dataset:
         for array in (self.sizes, self.offsets, self.boxes, self.labels, self.areas, self.crowd):
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
+
+
+def spread_sample(dataset: Dataset, most: int) -> Dataset:
+    """At most `most` images, evenly spaced, for measurements that must not decode a whole split."""
+    images = np.linspace(0, len(dataset), min(most, len(dataset)), endpoint=False).astype(int)
+    kept = np.isin(dataset.box_images, images)
+    return replace(
+        dataset,
+        files=tuple(dataset.files[image] for image in images),
+        image_ids=tuple(dataset.image_ids[image] for image in images),
+        sizes=dataset.sizes[images],
+        offsets=np.cumsum([0, *np.diff(dataset.offsets)[images]]),
+        **{name: getattr(dataset, name)[kept] for name in ("boxes", "labels", "areas", "crowd")},
+    )

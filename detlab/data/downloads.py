@@ -54,7 +54,8 @@ def download_dataset(name: str, folder: Path) -> Path:
     archives = [Archive.parse(item, str(configs[name])) for item in config.pop("archives")]
     if target.is_file() and read_yaml(target) == config:
         return target
-    if folder.exists() and not store.is_dir() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+    if target.exists() or not (is_free or store.is_dir()):
         raise DetlabError(f"{folder}: holds other files. Download '{name}' into a new or empty folder.")
 
     files = [_fetch(archive, store) for archive in archives]

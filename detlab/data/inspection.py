@@ -8,23 +8,26 @@ from pathlib import Path
 from posixpath import dirname
 
 import numpy as np
+from PIL import Image
 
 from detlab.data.dataset import Dataset
 from detlab.data.images import read_image
 from detlab.data.problems import Problem
 from detlab.data.readers.config import save_config
-from detlab.data.readers.discovery import find_layout
+from detlab.data.readers.discovery import dataset_images_around, find_layout
 from detlab.data.readers.formats.coco import as_coco, is_conversion
 from detlab.data.readers.layout import Layout
+from detlab.data.readers.naming import SPLITS
 from detlab.data.readers.reading import DataReading, printable
-from detlab.data.readers.tree import SPLITS
+from detlab.data.readers.tree import read_start
 from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import absolute, write_json
+from detlab.utils.files import absolute, atomic, write_json
 from detlab.utils.seeding import generator
 
 SIZE_BANDS = {"tiny": 0, "small": 8, "medium": 32, "large": 96}  # each from this root of the area, in pixels
 SAMPLES = 16
+SHEET_COMMENT = b"Samples drawn by detlab check"
 
 
 @dataclass(frozen=True)
@@ -169,8 +172,11 @@ def _save_coco(reading: DataReading, folder: Path) -> list[Path]:
 
 def _save_sheets(splits: Mapping[str, Dataset], folder: Path) -> list[Path]:
     homes = {dataset.root / parent for dataset in splits.values() for parent in set(map(dirname, dataset.files))}
-    if folder.resolve() in {home.resolve() for home in homes}:
+    if folder.resolve() in {home.resolve() for home in homes} or dataset_images_around(folder):
         raise DetlabError(f"{folder}: holds the dataset's images, which the sheets would join. Give another --out.")
+    for path in (folder / f"{split}_samples.jpg" for split in splits):
+        if os.path.lexists(path) and SHEET_COMMENT not in read_start(str(path), 1024):
+            raise DetlabError(f"{path}: exists, and was not written by detlab. Give another --out.")
     paths = []
     for split, dataset in splits.items():
         tiles = []
@@ -179,7 +185,11 @@ def _save_sheets(splits: Mapping[str, Dataset], folder: Path) -> list[Path]:
                 tiles.append(_tile(dataset, image))
         if tiles:
             paths.append(folder / f"{split}_samples.jpg")
-            save_sheet(paths[-1], tiles)
+            with atomic(paths[-1]) as temporary:
+                save_sheet(temporary, tiles)
+                with Image.open(temporary) as sheet:
+                    sheet.load()
+                    sheet.save(temporary, quality="keep", comment=SHEET_COMMENT)
     return paths
 
 

@@ -15,6 +15,7 @@ STOPPING = *SKIPPABLE, "unusable_splits"
 TOLERATED = {
     "clipped_boxes": "Boxes clipped to their image",
     "zero_area_boxes": "Boxes of zero area, left out",
+    "shapes_without_boxes": "Points, lines and other shapes that outline no object, left out",
     "repeated_boxes": "Repeated training boxes, left out",
     "missing_labels": "Images with no label file, taken as background",
     "labels_without_images": "Label files with no image, left out",

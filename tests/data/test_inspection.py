@@ -62,6 +62,21 @@ def test_a_sheet_shows_the_boxes_on_the_samples(root, tmp_path):
     assert (np.ptp(np.array(Image.open(written[0])), axis=2) > 80).sum() > 1000  # all colour comes from the boxes
 
 
+def test_a_sheet_replaces_only_an_earlier_sheet(root, tmp_path):
+    assert inspect_data(root, out=tmp_path).written == inspect_data(root, out=tmp_path).written
+    write(tmp_path / "val_samples.jpg", (root / "images/val/d.jpg").read_bytes())
+    before = snapshot(tmp_path)
+    with pytest.raises(DetlabError, match="not written by detlab"):
+        inspect_data(root, out=tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_the_command_prints_the_layout_and_saves_it(root, capsys):
+    assert main(["check", "--data", str(root), "--save-yaml", str(root / "saved.yaml")]) == 0
+    assert "  val: images/val; labels in labels/val\n" in capsys.readouterr().out
+    assert understood(root / "saved.yaml") == SPLITS
+
+
 def test_the_command_prints_json_and_exits_with_2_only_for_what_stops_training(root, capsys):
     write(root / "labels/train/b.txt", "2 0.95 0.5 0.2 0.2\n")
     assert main(["check", "--data", str(root), "--json"]) == 0

@@ -2,8 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,16 @@ from numpy.typing import NDArray
 from detlab.data.problems import Finding, Problem
 
 Id = int | str
+NO_BOX = "outlines no object. Draw a box or a polygon, if it should be detected."
+
+
+class Shape(NamedTuple):
+    """An outline as a labelling tool saves it."""
+
+    place: int
+    label: str
+    points: list[tuple[float, float]]
+    group: Id | None = None  # shapes of one group and label are the pieces of one object
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +54,15 @@ class Collector:
         self._whole.extend((image, place, self._written.setdefault(label, len(self._written)), crowd))
         self._boxes.extend(box)
         self._areas.append(area)
+
+    def add_shapes(self, image: int, shapes: Iterable[Shape]) -> None:
+        """Add the box around each object."""
+        objects: dict[object, Shape] = {}
+        for index, shape in enumerate(shapes):
+            key = index if shape.group is None else (shape.label, shape.group)
+            objects.setdefault(key, shape._replace(points=[])).points.extend(shape.points)
+        for place, label, points, _ in objects.values():
+            self.add(image, place, label, [*np.min(points, axis=0), *np.max(points, axis=0)])
 
     def objects(self) -> Objects:
         images, places, labels, crowd = np.asarray(self._whole).reshape(-1, 4).T

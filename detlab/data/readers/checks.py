@@ -61,6 +61,12 @@ def check(annotations: Annotations, headers: Headers) -> Checked:
     else:
         findings += _match_sizes(annotations, headers, boxes, areas)
 
+    if annotations.inclusive:
+        flat = near == far
+        lines = flat & ~flat[:, ::-1]  # a box that is flat both ways is a stray click
+        near -= lines & (far == sizes)
+        np.copyto(far, near + 1, where=lines)
+
     excess = np.maximum(*(_excess(near[:, axis], far[:, axis], sizes[:, axis]) for axis in (0, 1)))
     findings += _wrong_convention(annotations, sizes, excess, usable)
     np.clip(near, 0, sizes, out=near)

@@ -13,20 +13,8 @@ import yaml
 
 from detlab.cfg.yaml_files import MAX_BYTES, read_yaml
 from detlab.data.readers.classes import MAX_CLASSES, class_name, read_class_file, require_distinct
-from detlab.data.readers.tree import (
-    SPLITS,
-    Tree,
-    as_posix,
-    base_name,
-    join,
-    named_split,
-    parent,
-    read_lines,
-    read_start,
-    split_of,
-    stem,
-    suffix,
-)
+from detlab.data.readers.naming import SPLITS, named_split, split_of
+from detlab.data.readers.tree import Tree, as_posix, base_name, join, parent, read_lines, read_start, stem, suffix
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_bytes
 
@@ -52,12 +40,19 @@ class Config:
     notes: list[str] = field(default_factory=list)
 
 
+def config_files(folder: str, tree: Tree) -> list[str]:
+    """The files that may be the folder's config. A saved layout is one only if it has the usual name."""
+    files = tree.files(folder, *CONFIG_SUFFIXES)
+    return [file for file in files if _is_usual(file)] or [file for file in files if not _is_saved(file)]
+
+
 def find_config(folder: str, tree: Tree) -> Config:
     """The folder's own config, if it has one. Files that describe something else, such as a model, are passed over."""
-    files = tree.files(folder, *CONFIG_SUFFIXES)
-    usual = [file for file in files if stem(base_name(file)).lower() in ("data", "dataset")]
-    contents = {file: _content(file) for file in usual or tree.files(folder, *YAML_SUFFIXES) or files}
-    found = usual or [file for file in contents if {"train", "names"} & contents[file].keys() and not _is_saved(file)]
+    files = config_files(folder, tree)
+    if not any(map(_is_usual, files)):
+        files = [file for file in files if suffix(file) in YAML_SUFFIXES] or files
+    contents = {file: _content(file) for file in files}
+    found = [file for file in files if _is_usual(file) or {"train", "names"} & contents[file].keys()]
     if any(contents[file] != contents[found[0]] for file in found):
         names = ", ".join(map(base_name, found))
         raise DetlabError(f"{folder}: holds several dataset configs ({names}). Give one of them to --data.")
@@ -87,6 +82,10 @@ def save_config(path: Path, content: Mapping[str, Any]) -> None:
         raise DetlabError(f"{path}: exists, and was not written by detlab or has been edited. Give another name.")
     text = yaml.safe_dump(dict(content), sort_keys=False, allow_unicode=True).encode()
     write_bytes(path, _heading(text) + b"\n" + text)
+
+
+def _is_usual(file: str) -> bool:
+    return stem(base_name(file)).lower() in ("data", "dataset")
 
 
 def _heading(text: bytes) -> bytes:

@@ -8,30 +8,28 @@ import functools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from detlab.cfg.shipped import shipped
-from detlab.data.readers.config import CONFIG_SUFFIXES, Config, find_config, read_config
+from detlab.data.readers import foreign
+from detlab.data.readers.config import CONFIG_SUFFIXES, Config, config_files, find_config, read_config
 from detlab.data.readers.formats import Format, SidecarFormat, all_formats
 from detlab.data.readers.formats.coco import is_conversion
 from detlab.data.readers.layout import Layout, SplitFiles
+from detlab.data.readers.naming import SPLITS, assign_splits, home_of, is_backup, named_split, split_of
 from detlab.data.readers.pairing import LIST_SUFFIXES, LabelFinder, add_listed
 from detlab.data.readers.tree import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
-    SPLITS,
     Tree,
-    assign_splits,
     base_name,
     fold,
-    home_of,
-    is_backup,
     is_file,
     join,
-    named_split,
     parent,
-    split_of,
     stem,
     suffix,
 )
@@ -51,6 +49,30 @@ def find_layout(source: Path) -> Layout:
     return _Search(_starting_point(path, tree), tree).layout()
 
 
+def dataset_images_around(folder: Path) -> Path | None:
+    """The folder of a dataset's images that `folder` is, or lies in. It need not exist yet.
+
+    A command that writes pictures or labels refuses such a place, since they would join the dataset.
+    """
+    tree, given = Tree(), absolute(folder)
+    for place in given, *given.parents[:-1]:
+        path, above = place.as_posix(), place.parent.as_posix()
+        is_named_so = fold(place.name) in IMAGE_FOLDERS or named_split(place.name)
+        if not (is_named_so or place == given):
+            continue
+        with suppress(DetlabError):  # a folder that cannot be listed is no dataset
+            stems = {stem(name) for name in tree.image_names(path)}
+            names = tree.names(path, ".txt", ".xml", ".json")
+            has_own = stems and any(stem(name) in stems or "annotations" in name for name in names)
+            has_beside = is_named_so and (
+                tree.subfolders(above, LABEL_FOLDERS)
+                or any(name in ("result.json", "annotations.xml") for name in tree.names(above, ".json", ".xml"))
+            )
+            if has_own or (has_beside and any(map(tree.image_names, tree.walk(path)))):
+                return place
+    return None
+
+
 def _starting_point(path: str, tree: Tree) -> Config:
     """The config of the dataset that a path means. A split's own folder or file opens as that split alone."""
     if not Path(path).is_dir():
@@ -58,8 +80,10 @@ def _starting_point(path: str, tree: Tree) -> Config:
             return read_config(path, tree)
         if suffix(path) in LIST_SUFFIXES:
             raise DetlabError(f"{path}: not a dataset that detlab reads. Give its folder, or a YAML that names it.")
-        return Config(home_of(path), entries={split_of(stem(base_name(path))) or "train": [path]})
-    if tree.files(path, *CONFIG_SUFFIXES):
+        held = {split for kind in all_formats() if kind.suffix == suffix(path) for split in kind.splits_in(path)}
+        splits = held or [split_of(stem(base_name(path))) or "train"]
+        return Config(home_of(path), entries={split: [path] for split in splits})
+    if config_files(path, tree):
         return find_config(path, tree)
 
     name, above = base_name(path), parent(path)
@@ -80,7 +104,7 @@ def _starting_point(path: str, tree: Tree) -> Config:
 
     for _ in range(3):  # step into the lone folder that unpacking an archive leaves around a dataset
         inner = [name for name in tree.listing(path).folders if name != "runs"]
-        if len(inner) != 1 or tree.image_names(path) or tree.files(path, *CONFIG_SUFFIXES, ".json", ".xml"):
+        if len(inner) != 1 or tree.image_names(path) or tree.files(path, ".json", ".xml") or config_files(path, tree):
             break
         is_part = named_split(inner[0]) or fold(inner[0]) in (*IMAGE_FOLDERS, "labels", "annotations")
         if is_part or not tree.listing(join(path, inner[0])).folders:
@@ -123,6 +147,8 @@ class _Search:
             splits = self._with_annotation_files(splits if given else {}, kind)
         splits = {name: splits[name] for name in SPLITS if name in splits and name not in self.broken}
         absent = {name: self._why_absent(name, splits) for name in SPLITS if name not in {*splits, *self.broken}}
+        if self.config.file and "val" in absent and (omitted := self._omitted("val")):
+            self.notes.append(f"{omitted}: is left out, as {self.config.file} has no `val`.")
         return Layout(self.config, self.tree, kind, splits, self.broken, absent, self.unused, self.notes)
 
     def _open(self, entries: Mapping[str, list[str]]) -> dict[str, SplitFiles]:
@@ -176,6 +202,9 @@ class _Search:
                 raise DetlabError(f"{self.config.file}: label_format is '{key}'. {suggest(key, kinds)}")
             kinds = {key: kinds[key]}
         named = [files.annotation_file for files in splits.values() if files.annotation_file]
+        foreign.refuse_foreign(
+            file for file in named if not any(k.suffix == suffix(file) and k.recognises(file) for k in self.formats)
+        )
         coverages = {}
         for kind in kinds.values():
             if kind not in self.finders:
@@ -187,6 +216,8 @@ class _Search:
                 return kind
         if any(coverages.values()):
             return max(coverages, key=coverages.__getitem__)
+        samples = (self.tree.files(folder, ending)[:5] for folder in self._folders() for ending in foreign.SUFFIXES)
+        foreign.refuse_foreign(chain.from_iterable(samples))
         if self.config.entries and not named:
             return next(iter(kinds.values()))  # reading it will say where the labels were expected
         found = f"{named[0]}: not a dataset that detlab reads." if named else self._contents()
@@ -219,17 +250,21 @@ class _Search:
                 self._leave_out(folder, f"{unlisted:,} of its images are on no split's list, and are", unlisted)
         if {"train", "val"} <= {*listed, *self.broken}:
             return listed
-        folders = []
-        for folder in self._without_backups(self._below(self.root)):
-            if self._holds_data(folder, finder):
-                folders.append(folder)
-            else:
-                self._leave_out(folder, "its images have no labels, and are")
-        groups = assign_splits(folders, self.root, listed)
+        folders = self._without_backups(self._below(self.root))
+        splits = {folder: split_of(folder.removeprefix(self.root)) for folder in folders}
+        data = [folder for folder in folders if self._holds_data(folder, finder)]
+        if any(splits[folder] == "train" for folder in data):
+            data = [folder for folder in data if splits[folder] or finder.of(folder).labels]
+        for folder in sorted({*folders} - {*data}):
+            self._leave_out(folder, "its images have no labels, and are")
+        groups = assign_splits(data, self.root, listed)
         for folder in groups.pop("", []):
-            self._leave_out(folder, "its images are in no split, and are", len(self.tree.image_names(folder)))
+            self._leave_out(folder, "its images are in no split, and are", len(finder.of(folder).labels))
         entries = {name: [f"{f}/*" if self.tree.listing(f).folders else f for f in groups[name]] for name in groups}
         found = {name: files for name, files in self._open(entries).items() if on_lists.isdisjoint(files.images)}
+        if not listed and self.unused > sum(len(files.images) for files in found.values()):
+            advice = "Write a dataset YAML that lists the folders of `train` and of `val`."
+            raise DetlabError(f"{self.root}: most of its images are in no split. {' '.join(self.notes[-3:])} {advice}")
         for name in (name for name in found if name not in listed and len(groups[name]) > 1):
             names = ", ".join(folder.removeprefix(f"{self.root}/") for folder in groups[name][:8])
             self.notes.append(f"{name} is made of {len(groups[name]):,} folders: {names}")
@@ -240,7 +275,7 @@ class _Search:
         if splits and all(files.annotation_file for files in splits.values()):
             return splits
         every = self.annotation_files(kind)
-        by_split = functools.cache(lambda: assign_splits(every, self.root, splits))
+        by_split = functools.cache(lambda: self._by_split(kind, splits))
         if not splits:
             for file in by_split().pop("", []):
                 self._leave_out(file, "its name tells no split, so it is")
@@ -256,6 +291,14 @@ class _Search:
                 cause = f"{files.name} needs one {kind.name.split()[0]} file, found {' and '.join(found) or 'none'}"
                 self.broken[files.name] = f"{folder or self.root}: {cause}. Name it in a dataset YAML."
         return splits
+
+    def _by_split(self, kind: type[Format], known: Collection[str]) -> dict[str, list[str]]:
+        """The annotation files by the splits that they say they hold, or else by the split that their name tells."""
+        inner = {file: kind.splits_in(file) for file in self.annotation_files(kind)}
+        groups = assign_splits([file for file in inner if not inner[file]], self.root, known)
+        for file, splits in inner.items():
+            groups |= {split: [*groups.get(split, []), file] for split in splits}
+        return groups
 
     def _annotation_files(self, kind: type[Format]) -> list[str]:
         """The dataset's own files. Those that detlab converted count only where there are no others."""
@@ -287,8 +330,22 @@ class _Search:
         if within := self.config.within:
             advice = "Give the whole dataset to train, or --split to score this one."
             return f"{within}: has no '{split}' split, as it is the {', '.join(others)} split of {self.root}. {advice}"
+        if self.config.entries and self.config.file and (omitted := self._omitted(split)):
+            advice = f"Add the line `{split}: {omitted.removeprefix(f'{self.root}/')}` to it."
+            return f"{self.config.file}: has no '{split}' split, although {omitted} exists. {advice}"
         advice = f"Add one, as a folder named {split} or in a dataset YAML."
         return f"{self.root}: has no '{split}' split, only {', '.join(others)}. {advice}"
+
+    def _omitted(self, split: str) -> str:
+        """A folder, list or annotation file that is named for the split, and lies beside one of the config's own."""
+        entries = [entry for entries in self.config.entries.values() for entry in entries]
+        for place in (place for entry in entries[:10] for place in (parent(entry), parent(parent(entry)))):
+            if f"{place}/".startswith(f"{self.root}/"):
+                for name in self.tree.listing(place).folders + self.tree.names(place, ".txt", ".json"):
+                    path = f"{place}/{name}"
+                    if split_of(stem(name)) == split and not any(f"{e}/".startswith(f"{path}/") for e in entries):
+                        return next(iter(self.tree.subfolders(path, IMAGE_FOLDERS)), path)
+        return ""
 
     def _contents(self) -> str:
         counts: Counter[str] = Counter()

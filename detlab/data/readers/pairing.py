@@ -11,6 +11,7 @@ from typing import NamedTuple
 from detlab.data.problems import NO_IMAGE, Finding, Problem
 from detlab.data.readers.formats import SidecarFormat
 from detlab.data.readers.layout import SplitFiles
+from detlab.data.readers.naming import home_of, named_split, split_of
 from detlab.data.readers.tree import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -18,19 +19,18 @@ from detlab.data.readers.tree import (
     as_posix,
     base_name,
     fold,
-    home_of,
     is_file,
     join,
-    named_split,
     parent,
     read_lines,
-    split_of,
     stem,
+    suffix,
 )
 from detlab.utils.errors import DetlabError
 
 LIST_SUFFIXES, MAX_LIST_BYTES = (".txt", ".list"), 2**29
 IMAGE_WORD = re.compile("images?|imgs?", re.IGNORECASE)
+UNREAD_IMAGES = ".cr2", ".dcm", ".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl", ".nef", ".pgm", ".ppm"
 NOT_LABELS = "classes", "labels", "labelmap", "predefined_classes", "readme", "license", "notes"
 
 
@@ -136,10 +136,15 @@ class LabelFinder:
     def _strays(self, files: SplitFiles, used: Collection[LabelFolder]) -> Iterator[Finding]:
         """Label files that belong to no image of any split."""
         taken = {f"{path}/{name}" for path, labels in used for name in labels.values()}
+        folders = {*map(parent, files.images)}
+        unread = {stem(base_name(file)): file for f in folders for file in self.tree.files(f, *UNREAD_IMAGES)}
         for file in (file for path in files.label_folders for file in self.tree.files(path, self.kind.suffix)):
             name = fold(base_name(file))
-            if file not in taken and name.partition(".")[0] not in NOT_LABELS and not named_split(stem(name)):
-                cause = "no image has this name. Add the image, in a format that is read, or remove the file."
+            if file not in taken and (image := unread.get(stem(base_name(file)))):
+                cause = f"has labels, but {suffix(image)} images are not read. Convert it to JPEG or PNG."
+                yield Finding(NO_IMAGE, Problem("bad_images", image, None, cause))
+            elif file not in taken and name.partition(".")[0] not in NOT_LABELS and not named_split(stem(name)):
+                cause = "no image has this name. Add the image, or remove the file."
                 yield Finding(NO_IMAGE, Problem("labels_without_images", file, None, cause))
 
 

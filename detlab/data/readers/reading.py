@@ -13,8 +13,9 @@ from detlab.data.dataset import Dataset
 from detlab.data.headers import Headers, read_headers
 from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Finding, Problem
 from detlab.data.readers.annotations import Annotations
-from detlab.data.readers.checks import Checked, check, repeated_rows
+from detlab.data.readers.checks import FEWEST_FOR_A_PATTERN, Checked, check, repeated_rows
 from detlab.data.readers.classes import doubtful_classes, share_classes
+from detlab.data.readers.foreign import refuse_foreign
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.pairing import locate_images
 from detlab.data.readers.splitting import Images, hold_out, overlap
@@ -78,6 +79,8 @@ class DataReading:
         annotations = self._reader.read(files)
         if not annotations.images:
             raise DetlabError(f"{files.origin}: has no images for the {files.name} split. Add them, or mend the path.")
+        if not annotations.objects.written:
+            refuse_foreign(problem.file for _, problem in annotations.objects.faults[:10])
         images, findings, unfound = annotations.images, files.findings, files.unfound
         if files.annotation_file:
             (images, findings), unfound = locate_images(self.layout.tree, self.root, files, images), {}
@@ -171,6 +174,7 @@ def printable(text: str) -> str:
 
 def _unusable(files: SplitFiles, problems: list[Problem], images: int, boxes: int) -> list[Problem]:
     missing = [problem for problem in problems if problem.kind == "missing_labels"]
+    flat = [problem for problem in problems if problem.kind == "zero_area_boxes"]
     if len(missing) > images / 2:
         cause = (
             f"{len(missing):,} of {images:,} images have no label file. Expected {missing[0].file} and the like. "
@@ -178,6 +182,8 @@ def _unusable(files: SplitFiles, problems: list[Problem], images: int, boxes: in
         )
     elif not boxes:
         cause = "no usable box is left in this split, so there is nothing to learn or score."
+    elif len(flat) > max(boxes, FEWEST_FOR_A_PATTERN):
+        cause = f"{len(flat):,} boxes have no area and only {boxes:,} are left. Mend them, starting with {flat[0]}"
     else:
         return []
     return [Problem("unusable_splits", files.origin, None, cause)]

@@ -1,4 +1,4 @@
-"""A dataset's folders, each listed once and without clutter, and what the names in them mean.
+"""A dataset's folders, each listed once and without clutter, and the reading of its files.
 
 Paths are absolute strings with forward slashes, since `Path` objects for every file would cost seconds.
 """
@@ -11,7 +11,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -29,15 +29,6 @@ IMAGE_FOLDERS = "images", "image", "imgs", "img", "jpegimages", "pngimages"
 LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
 MAX_DEPTH = 16
 
-SPLITS = "train", "val", "test"
-_SPLIT_WORDS = "(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|eval)|(?P<test>test(?:ing)?))"
-_WHOLE_NAME = re.compile(rf"{_SPLIT_WORDS}[-_ ]?\d*", re.IGNORECASE)
-_WORD_IN_NAME = re.compile(rf"(?<![a-z]){_SPLIT_WORDS}(?:data)?(?:set|images?|imgs?)?(?![a-z])", re.IGNORECASE)
-_FILLER = re.compile(
-    r"[\W\d_]|data|set|split|images?|imgs?|obj|instances|annotations?|labels?|coco|json", re.IGNORECASE
-)
-_BOTH_SPLITS = re.compile(r"train(?:ing)?[-_ +]val(?:id|idation)?", re.IGNORECASE)
-_COPY_MARK = re.compile(r"( - copy| copy| \(\d+\)| \(copy\)|[-_. ](bak|backup|old|orig))+(?=(\.json)?$)", re.IGNORECASE)
 NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and Notepad's \"Unicode\" write UTF-16."
 
 
@@ -170,70 +161,6 @@ def fold(name: str) -> str:
 def as_posix(written: str) -> str:
     """A path as someone wrote it, perhaps on Windows."""
     return written.strip().strip('"').replace("\\", "/")
-
-
-def named_split(name: str) -> str | None:
-    """The split that a name such as `valid` or `train2017` stands for."""
-    match = _WHOLE_NAME.fullmatch(name)
-    return match.lastgroup if match else None
-
-
-def split_of(path: str) -> str | None:
-    """The split of a relative path: by its first part that is a split's name, or else its last that holds one."""
-    parts = _BOTH_SPLITS.sub("trainval", path).split("/")
-    words = [match.lastgroup for part in parts for match in _WORD_IN_NAME.finditer(part)]
-    return next(filter(None, map(named_split, parts)), words[-1] if words else None)
-
-
-def assign_splits(paths: Collection[str], root: str, known: Collection[str] = ()) -> dict[str, list[str]]:
-    """Folders or annotation files by the split that their names tell, with "" for those that belong to none.
-
-    A split's word among other words, as in `train_station`, counts only where the other names bear it out. `known`
-    are the splits that the dataset has from elsewhere.
-    """
-    names = {path: _BOTH_SPLITS.sub("trainval", path.removeprefix(root)) for path in paths}
-    splits = {path: split_of(name) or "" for path, name in names.items()}
-    named = [path for path in paths if splits[path]]
-    rests = {(_WORD_IN_NAME.sub("", names[path]), splits[path]) for path in named}
-    has_twins = len({rest for rest, _ in rests}) < len(rests)  # as `pets_train` and `pets_val` are
-    parts = (part for path in named for part in names[path].split("/") if split_of(part))
-    is_plain = any(not _FILLER.sub("", _WORD_IN_NAME.sub("", part)) for part in parts)
-    found, unclear = set(splits.values()), []
-    if not (known or has_twins or is_plain):
-        if "" in found:
-            unclear = [path for path in named if splits[path] != "train" and named_split(_last_word(names[path]))]
-            splits = dict.fromkeys(paths, "")
-        elif found == {"train", "test"}:
-            unclear = [path for path in named if splits[path] == "test"]
-    elif {"", "train"} <= found and "val" not in {*found, *known}:
-        unclear = [path for path in paths if not splits[path]]
-    if unclear:
-        advice = "Write a dataset YAML that lists the folders or files of `train` and of `val`."
-        raise DetlabError(f"{unclear[0]}: the names do not settle whether this is to be trained on. {advice}")
-    groups, unnamed = defaultdict(list), "" if "train" in splits.values() else "train"
-    for path, split in splits.items():
-        groups[split or unnamed].append(path)
-    return dict(groups)
-
-
-def _last_word(name: str) -> str:
-    """The last word of the last part of a path that holds a split's word."""
-    return re.findall(r"[a-z]+", stem([part for part in name.lower().split("/") if split_of(part)][-1]))[-1]
-
-
-def home_of(file: str) -> str:
-    """The folder of the dataset that an annotation file belongs to."""
-    return parent(parent(file)) if fold(base_name(parent(file))) == "annotations" else parent(file)
-
-
-def is_backup(path: str, root: str) -> bool:
-    """Whether it is, or is in, a copy beside its original, such as `x - Copy`, `x (1)` or `x_old.json`."""
-    while path.startswith(f"{root}/"):
-        original = _COPY_MARK.sub("", base_name(path))
-        if original not in ("", base_name(path)) and os.path.exists(join(parent(path), original)):
-            return True
-        path = parent(path)
-    return False
 
 
 def read_content(path: str, *, limit: int) -> bytes:

@@ -98,3 +98,48 @@ def test_a_class_file_may_end_with_blank_lines_but_not_hold_one(root):
     assert read_data(root).splits["val"].classes == CLASSES
     write(root / "classes.txt", "cat\n\ndog\nowl\n")
     assert "classes.txt, line 2: a blank line" in refused(root)
+
+
+@pytest.mark.parametrize(
+    "train", ["images/train", "/unmounted/day/images/train", "/unmounted/day/other", "{root}/images/train"]
+)
+def test_one_path_is_not_moved_without_the_others(root, train):
+    config = write(root / "data.yaml", f"train: {train.format(root=root)}\nval: /unmounted/night/images/val\n{NAMES}")
+    assert f"is not found. It could be {root}/images/val" in refused(config, "val")
+
+
+@pytest.mark.parametrize("folder", ["images/test", "test/images"])
+def test_a_split_that_the_yaml_omits_is_pointed_out(root, folder):
+    shutil.copytree(root / "images/val", root / folder)
+    message = refused(root, "test")
+    assert f"{root}/data.yaml: has no 'test' split" in message and f"`test: {folder}`" in message
+    notes = read_data(write(root / "data.yaml", f"train: images/train\n{NAMES}"), ["train"]).notes
+    assert f"{root}/images/val: is left out, as {root}/data.yaml has no `val`." in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("# classes\ncat\ndog\nowl\n", CLASSES),
+        ("\ufeff## Pets\r\n\r\ncat\r\ndog\r\n# birds\r\nowl\r\n# end", CLASSES),
+        ("pin #1\n#2\n#\n", ("pin #1", "#2", "#")),
+    ],
+)
+def test_comments_in_a_class_file_shift_no_name(root, text, classes):
+    (root / "data.yaml").unlink()
+    write(root / "classes.txt", text)
+    assert read_data(root).splits["val"].classes == classes
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("classes.txt", "#classes\ncat\ndog\nowl\n", "line 1: '#classes' may be a comment or a class"),
+        ("classes.txt", "cat\ndog\ncat\n", "classes 0 and 2 are both named 'cat'"),
+        ("data.yaml", "names:\n- pin #1\n- pin #2\n- owl\n", "both named 'pin'. Name them apart. In YAML, ` #`"),
+    ],
+)
+def test_names_with_two_readings_stop_with_the_cause(root, file, text, cause):
+    (root / "data.yaml").unlink()
+    write(root / file, text)
+    assert cause in refused(root)

@@ -5,6 +5,8 @@ import pytest
 
 from detlab.data.inspection import inspect_data
 from detlab.data.readers import read_data
+from detlab.data.readers.discovery import dataset_images_around
+from detlab.utils.errors import DetlabError
 from tests.data.written import (
     CLASSES,
     SPLITS,
@@ -228,8 +230,8 @@ def test_scoring_needs_only_its_own_split(layout, tmp_path):
 
 def test_an_unknown_format_is_answered_with_what_was_found_and_what_is_read(tmp_path):
     write_images(tmp_path / "images", TRAIN)
-    write(tmp_path / "boxes.csv", "file,x,y\n")
-    write(tmp_path / "images/a.json", '{"shapes": [], "imagePath": "a.jpg"}')
+    write(tmp_path / "boxes.csv", "file,weather\n")
+    write(tmp_path / "images/a.json", '{"camera": "north"}')
     message = refused(tmp_path)
     assert all(words in message for words in ("3 .jpg", "1 .csv", "YOLO text", "COCO JSON", "Pascal VOC"))
     assert "not a dataset that detlab reads" in refused(tmp_path / "boxes.csv")
@@ -377,10 +379,120 @@ def test_a_utf_16_coco_file_of_any_name_is_not_passed_over(tmp_path):
 
 def test_images_that_no_list_names_are_counted(tmp_path):
     write(voc_dataset(tmp_path) / "ImageSets/Main/train.txt", "a\n")
-    assert "2 of its images are on no split's list" in " ".join(read_data(tmp_path).notes)
+    data = read_data(tmp_path)
+    assert "2 of its images are on no split's list" in " ".join(data.notes) and data.counts["unused_images"] == 2
 
 
 def test_a_label_file_saved_in_the_other_format_is_named(tmp_path):
     (yolo_dataset(tmp_path) / "labels/train/b.txt").unlink()
     write_voc(tmp_path / "labels/train", TRAIN[1:2])
     assert f"{tmp_path}/labels/train/b.xml is in another format" in read_data(tmp_path).problems[0].cause
+
+
+def folders_of(root, names):
+    """Three labelled images in each of the folders."""
+    for name in names:
+        pictures = [TRAIN[0]._replace(name=f"{name}{index}") for index in range(3)]
+        write_images(root / "images" / name, pictures)
+        write_yolo(root / "labels" / name, pictures)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("airport train_station", {"train": "airport train_station"}),
+        ("airport freight_train", {"train": "airport freight_train"}),
+        ("beaker test_tube", {"train": "beaker test_tube"}),
+        ("airport train_station val_gardena", {"train": "airport train_station val_gardena"}),
+        ("airport train_station val", {"train": "airport train_station", "val": "val"}),
+        ("extra pets_train pets_val", {"train": "pets_train", "val": "pets_val"}),
+        ("train_day val_night", {"train": "train_day", "val": "val_night"}),
+        ("all test train", {"train": "train", "test": "test"}),
+    ],
+)
+def test_a_splits_word_in_a_longer_name_counts_only_where_other_names_bear_it_out(tmp_path, names, expected):
+    report = inspect_data(folders_of(tmp_path, names.split()))
+    found = {split: " ".join(places["sources"]).replace("images/", "") for split, places in report.layout.items()}
+    assert found == expected
+    assert sum(split.images for split in report.splits.values()) + report.counts["unused_images"] == 3 * len(
+        names.split()
+    )
+
+
+@pytest.mark.parametrize("names", ["bus car train", "day my_test", "test_track train_station", "a b c train val"])
+def test_names_that_do_not_settle_the_splits_ask_for_a_yaml(tmp_path, names):
+    assert "Write a dataset YAML" in refused(folders_of(tmp_path, names.split()))
+
+
+def test_unlabelled_images_beside_the_training_images_stop_nothing(tmp_path):
+    write_images(folders_of(tmp_path, ["train"]) / "images/unsorted", TRAIN + VAL)
+    assert sum(map(len, read_data(tmp_path).splits.values())) == 3
+
+
+MARKS = ["predict_settings.json", "environment.json", "args.yaml", "pyvenv.cfg", "ground_truth.json predictions.json"]
+
+
+@pytest.mark.parametrize("marks", MARKS)
+@pytest.mark.parametrize("layout", [without_a_yaml, folder_lists, roboflow_coco, official_coco, vocdevkit])
+def test_no_marker_file_hides_labelled_images(tmp_path, layout, marks):
+    layout(tmp_path)
+    for folder in [path for path in tmp_path.rglob("*") if path.is_dir()]:
+        for mark in marks.split():
+            write(folder / mark, "{}")
+    assert understood(tmp_path) == SPLITS
+
+
+@pytest.mark.parametrize("place", ["images", "images/val", "images/val/found"])
+@pytest.mark.parametrize("layout", [yolo_dataset, without_a_yaml])
+def test_predictions_that_were_written_among_the_images_neither_hide_nor_join_them(tmp_path, layout, place):
+    layout(tmp_path)
+    write(tmp_path / place / "predict_settings.json", "{}")
+    write_images(tmp_path / place / "pictures", VAL)
+    write_yolo(tmp_path / place / "labels", [TRAIN[0]._replace(name=f"{name}.jpg") for name in "de"])
+    assert understood(tmp_path) == SPLITS
+
+
+@pytest.mark.parametrize(
+    ("layout", "inside", "outside"),
+    [
+        (yolo_dataset, "images/val/new", "runs/predict"),
+        (roboflow_voc, "valid/new", "new"),
+        (roboflow_coco, "valid", "runs/val"),
+        (coco_dataset, "val2017/new", "test/new"),
+        (labelimg_voc, ".", "runs/predict"),
+    ],
+)
+def test_a_place_among_a_datasets_images_is_told_from_one_beside_them(tmp_path, layout, inside, outside):
+    layout(tmp_path / "pets")
+    assert dataset_images_around(tmp_path / "pets" / inside)
+    assert not dataset_images_around(tmp_path / "pets" / outside)
+    write_images(tmp_path / "photos/images", VAL)
+    assert not dataset_images_around(tmp_path / "photos/images/new")
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, label_studio_yolo, label_studio_coco, labelimg_voc, voc_with_masks])
+def test_a_saved_layout_opens_to_the_same_data_and_changes_nothing(layout, tmp_path):
+    def content(source):
+        splits = read_data(source).splits.values()
+        return [(part.fingerprint(), part.root, part.files, part.category_ids, part.image_ids) for part in splits]
+
+    layout(root := tmp_path / "pets")
+    if layout is labelimg_voc:
+        write_images(root / "previews", VAL, ".png")
+    before = content(root)
+    for path in tmp_path / "elsewhere/saved.yaml", root / "saved.yaml":
+        assert inspect_data(root, save_yaml=path).written == [path]
+        assert content(path) == content(root) == before
+
+
+def test_a_layout_is_saved_only_over_an_unedited_one(tmp_path):
+    root, path = yolo_dataset(tmp_path), tmp_path / "saved.yaml"
+    inspect_data(root, save_yaml=path)
+    inspect_data(root, save_yaml=path)
+    write(path, path.read_text().replace("owl", "emu"))
+    before = snapshot(root)
+    for taken in path, root / "data.yaml":
+        with pytest.raises(DetlabError, match="not written by detlab or has been edited"):
+            inspect_data(root, save_yaml=taken)
+    assert snapshot(root) == before

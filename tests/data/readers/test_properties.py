@@ -11,7 +11,18 @@ from detlab.data.inspection import inspect_data
 from detlab.data.readers import read_data
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import to_json
-from tests.data.written import TRAIN, Picture, coco_content, coco_dataset, understood, voc_dataset, write, yolo_dataset
+from tests.data.readers.test_tools import cvat_dataset, labelme_dataset
+from tests.data.written import (
+    SPLITS,
+    TRAIN,
+    Picture,
+    coco_content,
+    coco_dataset,
+    understood,
+    voc_dataset,
+    write,
+    yolo_dataset,
+)
 
 WORDS = st.text("abzAZ019 é猫-_.&<'", min_size=1, max_size=6).filter(lambda word: word == word.strip())
 SCRAPS = [
@@ -59,6 +70,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzzed")
     for name, layout in {"yolo": yolo_dataset, "voc": voc_dataset, "coco": coco_dataset}.items():
         layout(folder / name)
+    labelme_dataset(folder / "labelme")
+    cvat_dataset(folder / "cvat", SPLITS)
     return folder
 
 
@@ -85,6 +98,8 @@ def assert_sound_or_refused(root, file, content):
         "yolo/labels/train/a.txt",
         "yolo/data.yaml",
         "voc/Annotations/a.xml",
+        "labelme/train/a.json",
+        "cvat/annotations.xml",
         "voc/ImageSets/Main/train.txt",
         "coco/annotations/instances_train2017.json",
     ],
@@ -99,6 +114,7 @@ def test_a_mangled_file_gives_sound_boxes_or_a_clear_error(folder, file, edits):
     assert_sound_or_refused(folder / file.partition("/")[0], folder / file, content)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=100)
 @given(st.sampled_from(["images", "categories", "annotations"]), st.integers(0, 9), JSON_VALUES)

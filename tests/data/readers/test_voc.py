@@ -106,3 +106,19 @@ def test_upright_boxes_under_a_sideways_size_are_not_turned(tmp_path, label):
     Image.new("RGB", (40, 80)).save(tmp_path / "JPEGImages/a.jpg", exif=exif)
     write(label, voc_text(TRAIN[0]._replace(size=(40, 80))))
     assert "is 80×40, not 40×80 as written" in refused(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ((8, 4, 8, 20), [(8, 4, 9, 20)]),
+        ((8, 4, 40, 4), [(8, 4, 40, 5)]),
+        ((80, 4, 80, 20), [(79, 4, 80, 20)]),
+        ((8, 4, 8, 4), []),
+        ((90, 4, 90, 20), []),
+    ],
+)
+def test_equal_bounds_are_one_pixel_wide_but_a_mere_click_is_no_box(tmp_path, label, written, expected):
+    write(label, voc_text(TRAIN[0]._replace(objects=[("cat", *written)])))
+    assert understood(tmp_path)["train"][0].objects == [("cat", *box) for box in expected]
+    assert read_data(tmp_path).counts["zero_area_boxes"] == 1 - len(expected)

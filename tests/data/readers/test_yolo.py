@@ -158,8 +158,29 @@ def test_visible_keypoints_are_not_taken_for_pixels(root, label):
     assert "kpt_shape" in refused(root)
 
 
-def test_a_labelling_tools_list_in_another_order_than_the_yaml_is_reported(root):
+def test_a_labelling_tools_list_in_another_order_than_the_yaml_stops(root):
     file = write(root / "labels/val/classes.txt", "cat\ndog\n")
     assert not read_data(root).problems
     write(file, "cat\nowl\ndog\n")
-    assert [(p.kind, p.file, p.line) for p in read_data(root).problems] == [("doubtful_classes", str(file), 2)]
+    assert f"{file}: 'owl' is class 1 here" in refused(root, skip_bad=True)
+
+
+def test_a_split_that_loses_most_of_its_boxes_stops(root, label):
+    write(label, "0 0.5 0.5 0 0.2\n" * 20)
+    assert "20 boxes have no area and only 1 are left" in refused(root)
+
+
+def test_a_labelled_image_of_a_kind_that_is_not_read_is_named(root):
+    image = (root / "images/train/a.jpg").rename(root / "images/train/a.HEIC")
+    assert f"{image}: has labels, but .heic images are not read" in refused(root)
+    assert understood(root, skip_bad=True)["train"] == TRAIN[1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[2, 3]", "by kpt_shape a row has 11 values, but this has 14"), ("three", "kpt_shape is 'three'")],
+)
+def test_rows_must_fit_the_keypoint_shape(root, label, text, cause):
+    write(label, CLEAN.replace("\n", " 0.3 0.3 2 0.4 0.4 1 0 0 0\n"))
+    write(root / "data.yaml", (root / "data.yaml").read_text() + f"kpt_shape: {text}\n")
+    assert cause in refused(root)

@@ -11,10 +11,10 @@ from typing import ClassVar
 from detlab.data.cache import cached
 from detlab.data.problems import LabelError
 from detlab.data.readers.annotations import Annotations, Collector, Id, Objects
+from detlab.data.readers.classes import meanings_by_name
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.tree import read_content
 from detlab.utils.console import progress_bar
-from detlab.utils.errors import suggest
 
 MAX_LABEL_BYTES = 2**23
 
@@ -36,6 +36,11 @@ class Format(ABC):
         """Whether a file with the format's suffix is in this format, as far as its name and its start tell."""
         return True
 
+    @staticmethod
+    def splits_in(file: str) -> set[str]:
+        """The splits of an annotation file that holds several, and none for any other."""
+        return set()
+
     @abstractmethod
     def read(self, files: SplitFiles) -> Annotations: ...
 
@@ -47,6 +52,8 @@ class SidecarFormat(Format):
     class_files: ClassVar[tuple[str, ...]] = ()  # patterns for the names of files that list the classes
     numbered: ClassVar[bool] = False  # labels give classes by number, so each folder may have a list of its own
     inclusive: ClassVar[bool] = False  # as in `Annotations`
+    item: ClassVar[str] = ""  # as in `Annotations`
+    max_bytes: ClassVar[int] = MAX_LABEL_BYTES
 
     @abstractmethod
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
@@ -56,15 +63,9 @@ class SidecarFormat(Format):
         objects = self._objects[files.name]
         used = sorted({name for objects in self._objects.values() for name in objects.written})  # in any split
         names = list(self.config.names.values()) or self.order_classes(used)
-        index = {name: position for position, name in enumerate(names)}
-        meanings: list[int | str] = [
-            index[name]
-            if name in index
-            else f"'{name}' is not in the dataset's list of classes. {suggest(name, names)}"
-            for name in objects.written
-        ]
-        ids, classes = image_ids(files.images), list(enumerate(names, start=1))
-        return Annotations(files.images, ids, files.label_files, objects, classes, meanings, inclusive=self.inclusive)
+        images, classes = (files.images, image_ids(files.images), files.label_files), list(enumerate(names, start=1))
+        meanings = meanings_by_name(objects.written, names)
+        return Annotations(*images, objects, classes, meanings, inclusive=self.inclusive, item=self.item)
 
     def order_classes(self, used: list[str]) -> list[str]:
         """The classes of a dataset whose YAML names none."""
@@ -80,7 +81,7 @@ class SidecarFormat(Format):
             for image, file in enumerate(label_files):
                 try:
                     if file:
-                        self.parse(read_content(file, limit=MAX_LABEL_BYTES), image, file, collector)
+                        self.parse(read_content(file, limit=self.max_bytes), image, file, collector)
                 except LabelError as error:
                     collector.faults.append(error.finding(image, file))
                 if not image % 500:

@@ -18,7 +18,8 @@ from detlab.data.readers.annotations import Annotations, Collector, Id, Objects
 from detlab.data.readers.classes import class_name
 from detlab.data.readers.formats import Format
 from detlab.data.readers.layout import SplitFiles
-from detlab.data.readers.tree import NOT_UTF8, base_name, fold, parent, read_start, split_of, stem
+from detlab.data.readers.naming import split_of
+from detlab.data.readers.tree import NOT_UTF8, base_name, fold, parent, read_start, stem
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
@@ -82,7 +83,7 @@ class Coco(Format):
     @staticmethod
     def recognises(file: str) -> bool:
         name = fold(stem(base_name(file)))
-        if name.startswith(OTHER_TASKS):
+        if name.startswith(OTHER_TASKS) or re.search(rb'"shapes"\s*:\s*\[', read_start(file, 1024)):  # or labelme's
             return False
         start = read_start(file, 2**20)
         if b"\0" in start:  # its keys cannot be read, and a split must not go missing over that

@@ -24,9 +24,9 @@ class Voc(SidecarFormat):
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         if not content.strip():
             raise LabelError("the file is empty. For an image with no objects, write <annotation/>.")
-        root = _parse_xml(content)
+        root = parse_xml(content)
         if root.tag != "annotation":
-            raise LabelError(f"the outer element is <{root.tag}>, but Pascal VOC's is <annotation>.", _line(root))
+            raise LabelError(f"the outer element is <{root.tag}>, but Pascal VOC's is <annotation>.", line_of(root))
         sides = [_text(root, f"size/{side}") for side in ("width", "height")]
         if all(re.fullmatch(r"\d{1,9}(\.\d*)?", side) for side in sides):
             into.sizes[image] = [float(side) for side in sides]
@@ -39,9 +39,9 @@ class Voc(SidecarFormat):
                     raise LabelError(f"<difficult> is {difficult[:40]!r}. Write 0 or 1.")
                 if len(item.findall("bndbox")) != 1:
                     raise LabelError(f"the <object> needs one <bndbox>, with {', '.join(CORNERS)}.")
-                into.add(image, _line(item), name, [_corner(item, tag) for tag in CORNERS], crowd=FLAGS[difficult])
+                into.add(image, line_of(item), name, [_corner(item, tag) for tag in CORNERS], crowd=FLAGS[difficult])
             except LabelError as error:
-                into.faults.append(error.finding(image, file, _line(item)))
+                into.faults.append(error.finding(image, file, line_of(item)))
 
     def order_classes(self, used: list[str]) -> list[str]:
         """CVAT's label map comes first. It always lists `background`, which is seldom a class."""
@@ -51,15 +51,15 @@ class Voc(SidecarFormat):
         return [name for name in dict.fromkeys(names + used) if name != "background" or name in used]
 
 
-def _parse_xml(content: bytes) -> Element:
-    """The document, with lower-case tags and each element's line as its only attribute."""
+def parse_xml(content: bytes) -> Element:
+    """The document, with lower-case tags and each element's line as its attribute `line`."""
     parser, builder, depth = expat.ParserCreate(), TreeBuilder(), 0
 
-    def start(tag: str, _attributes: object) -> None:
+    def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal depth
         if (depth := depth + 1) > MAX_DEPTH:
             raise LabelError(f"nested deeper than the limit of {MAX_DEPTH} levels.", parser.CurrentLineNumber)
-        builder.start(tag.lower(), {"line": str(parser.CurrentLineNumber)})
+        builder.start(tag.lower(), attributes | {"line": str(parser.CurrentLineNumber)})
 
     def end(tag: str) -> None:
         nonlocal depth
@@ -81,7 +81,7 @@ def _parse_xml(content: bytes) -> Element:
     return builder.close()
 
 
-def _line(element: Element) -> int:
+def line_of(element: Element) -> int:
     return int(element.attrib["line"])
 
 
@@ -95,11 +95,11 @@ def _corner(item: Element, tag: str) -> float:
         raise LabelError(f"the <bndbox> has no <{tag}>. It needs {', '.join(CORNERS)}.")
     text = (element.text or "").strip()
     if re.fullmatch(r"[1-9]\d?,\d{3}", text):
-        raise LabelError(f"the comma in <{tag}> {text} may mark thousands or decimals. Use a point.", _line(element))
+        raise LabelError(f"the comma in <{tag}> {text} may mark thousands or decimals. Use a point.", line_of(element))
     try:
         return float(text.replace(",", "."))
     except ValueError:
-        raise LabelError(f"<{tag}> is {text[:40]!r}. Write a number of pixels.", _line(element)) from None
+        raise LabelError(f"<{tag}> is {text[:40]!r}. Write a number of pixels.", line_of(element)) from None
 
 
 FORMAT = Voc

@@ -1,8 +1,9 @@
 """YOLO text: a line of `class x y width height` for each object, the box's centre and size as fractions."""
 
+import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
@@ -10,6 +11,7 @@ from detlab.data.readers.annotations import Annotations, Collector
 from detlab.data.readers.classes import MAX_CLASSES, read_class_file
 from detlab.data.readers.formats import SidecarFormat, image_ids
 from detlab.data.readers.layout import SplitFiles
+from detlab.data.readers.polygons import LongRows
 from detlab.data.readers.tree import decode_lines
 from detlab.utils.errors import DetlabError
 
@@ -25,7 +27,7 @@ class Yolo(SidecarFormat):
     class_files, numbered = ("classes.txt", "labels.txt", "_darknet.labels", "*.names"), True
 
     def read(self, files: SplitFiles) -> Annotations:
-        objects = self.objects(files, repr(self.config.options.get("kpt_shape")))
+        objects = self.objects(files, repr((self._keypoint_values, self._has_polygons)))
         ids = [_class_id(text) for text in objects.written]
         used = {key for key in ids if key is not None}
         names = self.config.names or _listed_names(files.class_files)
@@ -42,16 +44,45 @@ class Yolo(SidecarFormat):
             *images, objects, [*classes.items()], meanings, bool(names), fractions=True, findings=findings
         )
 
+    def collect(self, label_files: Sequence[str]) -> Collector:
+        self._long_rows = LongRows()
+        collector = super().collect(label_files)
+        collector.faults += self._long_rows.findings(len(collector.objects().boxes))
+        return collector
+
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
-        keypoints, most_faults = "kpt_shape" in self.config.options, len(into.faults) + MOST_FAULTS_IN_A_FILE
+        keypoints, most_faults = self._keypoint_values, len(into.faults) + MOST_FAULTS_IN_A_FILE
         for number, line in enumerate(decode_lines(content), start=1):
             try:
                 if fields := _fields(line):
-                    into.add(image, number, fields[0], _box(fields[1:5] if keypoints else fields[1:]))
+                    if keypoints and len(fields) not in (5, 5 + keypoints):
+                        raise LabelError(f"by kpt_shape a row has {5 + keypoints} values, but this has {len(fields)}.")
+                    values = _values(fields[1:5] if keypoints else fields[1:])
+                    if len(values) == 4:
+                        x, y, width, height = values
+                        box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+                    else:
+                        box = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+                        if not self._has_polygons:
+                            self._long_rows.add(image, file, number, fields[1:], values)
+                    into.add(image, number, fields[0], box)
             except LabelError as error:
                 into.faults.append(error.finding(image, file, number))
                 if len(into.faults) >= most_faults:
                     break
+
+    @functools.cached_property
+    def _keypoint_values(self) -> int:
+        """How many values follow each box."""
+        shape = self.config.options.get("kpt_shape", ["0", "2"])
+        if not isinstance(shape, list) or not re.fullmatch(r"\d{1,4} [23]", " ".join(map(str, shape))):
+            advice = "Write the number of keypoints, and 2 or 3 values for each, as in [17, 3]."
+            raise DetlabError(f"{self.config.file}: kpt_shape is {repr(shape)[:40]}. {advice}")
+        return math.prod(map(int, " ".join(shape).split()))
+
+    @functools.cached_property
+    def _has_polygons(self) -> bool:
+        return str(self.config.options.get("polygons")).lower() in ("true", "yes")
 
 
 def _listed_names(files: list[str]) -> dict[int, str]:
@@ -67,11 +98,13 @@ def _other_orders(files: list[str], configured: Mapping[int, str]) -> Iterator[F
     """A labelling tool's own list, where it gives a class another id than the config does."""
     known = set(configured.values())
     for file in files if configured else ():
-        with suppress(DetlabError):  # nothing depends on the file
+        with suppress(DetlabError):  # a file that is no list of classes contradicts nothing
             for key, name in read_class_file(file).items():
                 if name in known and configured.get(key) != name:
-                    cause = f"'{name}' is class {key} here, but not in `names`, which is used. Make them agree."
-                    yield Finding(NO_IMAGE, Problem("doubtful_classes", file, key + 1, cause))
+                    cause = (
+                        f"'{name}' is class {key} here, but not in `names`. Make them agree, or remove the wrong list."
+                    )
+                    yield Finding(NO_IMAGE, Problem("unusable_splits", file, None, cause))
                     break
 
 
@@ -93,8 +126,8 @@ def _fields(line: str) -> list[str]:
     return fields
 
 
-def _box(fields: list[str]) -> tuple[float, float, float, float]:
-    """xyxy, of a box or around a polygon."""
+def _values(fields: list[str]) -> list[float]:
+    """The coordinates of a box or a polygon."""
     try:
         values = list(map(float, fields))
     except ValueError:
@@ -103,7 +136,7 @@ def _box(fields: list[str]) -> tuple[float, float, float, float]:
     count = len(values)
     if count != 4 and (count < 6 or count % 2):
         guess = "The sixth is likely a confidence column, as in predictions: remove it. " if count == 5 else ""
-        guess = f"{KEYPOINTS} " if count > 5 else guess
+        guess = f"Rows that have run together need a line each. {KEYPOINTS} " if count > 5 else guess
         raise LabelError(f"expected 5 values, or a polygon, but found {count + 1}. {guess}{EXPECTED}")
     if not math.isfinite(sum(values)):
         raise LabelError(
@@ -112,12 +145,9 @@ def _box(fields: list[str]) -> tuple[float, float, float, float]:
     if min(values) < LOWEST or max(values) > HIGHEST:
         worst = max(values, key=lambda value: abs(value - 0.5))
         advice = "Coordinates in pixels or percent must be divided by the image's width and height, or by 100."
-        advice = KEYPOINTS if count > 4 and worst == 2 else advice  # 2 marks a visible keypoint
+        advice = KEYPOINTS if count > 4 and worst in (2, -1) else advice  # marks of visible and missing keypoints
         raise LabelError(f"{worst:g} is far outside the normalised range of 0 to 1. {advice}")
-    if count == 4:
-        x, y, width, height = values
-        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+    return values
 
 
 def _class_id(text: str) -> int | None:
