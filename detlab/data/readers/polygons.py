@@ -4,8 +4,9 @@ One row seldom settles it, since a small polygon near the image's centre also re
 gathered over a whole split.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 from detlab.data.problems import NO_IMAGE, Finding, Problem
 
@@ -18,64 +19,74 @@ MOST_JOINED = 4  # boxes on a line that is suspect beside real polygons
 SLACK = 0.02  # of the image's side, by which a box may reach outside
 
 
+class _Row(NamedTuple):
+    image: int
+    file: str
+    line: int
+    values: list[float]
+    boxes: int  # that it would be if it were joined from several rows, or 0
+    looks_joined: bool
+
+
 class LongRows:
     """The rows of a split that have more values than a box."""
 
     def __init__(self) -> None:
         self.count, self.with_keypoints, self.joinable = 0, 0, 0
-        self._sample: list[tuple[str, int, list[float]]] = []
-        self._joined: list[tuple[Finding, bool]] = []  # each with whether its outline crosses itself
+        self._sample: list[_Row] = []  # of those that read as a box with keypoints
+        self._joined: list[_Row] = []
 
     def add(self, image: int, file: str, line: int, fields: list[str], values: list[float]) -> None:
         self.count += 1
-        as_keypoints, as_boxes = _reads_as_keypoints(values), _boxes_in(values)
-        if not (as_keypoints or as_boxes) or _is_rotated_box(values):
+        if _is_rotated_box(values) or not _is_box(values[:4]):
             return
-        if as_keypoints:
+        boxes = _boxes_in(values)
+        # A class that is stuck to the value before it gives that value one more decimal.
+        is_stuck = 0 < boxes <= MOST_JOINED and len({*map(len, fields)}) > 1 and len(fields[3].partition(".")[2]) > 1
+        row = _Row(image, file, line, values, boxes, is_stuck or (boxes > 0 and len(values) % 4 > 0))
+        if _holds_keypoints(values):
             self.with_keypoints += 1
             if len(self._sample) < SAMPLE:
-                self._sample.append((file, line, values))
-        self.joinable += bool(as_boxes)
-        if 0 < as_boxes <= MOST_JOINED or (as_boxes and self.joinable >= MOST * self.count):
-            crosses = _crosses_itself(values)
-            # A class that is stuck to the value before it gives that value one more decimal.
-            looks_joined = len({*map(len, fields)}) > 1 and (len(fields[3].partition(".")[2]) > 1 or len(fields) % 4)
-            if crosses or (as_boxes <= MOST_JOINED and looks_joined):
-                cause = f"may be {as_boxes} boxes whose lines have run together. If so, give each its line. {SETTLE}"
-                self._joined.append((Finding(image, Problem("bad_labels", file, line, cause)), crosses))
+                self._sample.append(row)
+        if boxes:
+            self.joinable += 1
+            if boxes <= MOST_JOINED or self.joinable >= MOST * self.count:
+                self._joined.append(row)
 
-    def findings(self, rows: int) -> Iterator[Finding]:
+    def findings(self, rows: int) -> list[Finding]:
         """The rows with two plausible readings. `rows` counts all of the split's, plain boxes included."""
-        odd = [row for row in self._sample if _crosses_itself(row[2]) or not _is_in_box(row[2][2:4], row[2][:4])]
-        if odd and self.with_keypoints >= MOST * self.count and len(odd) >= MANY * len(self._sample):
-            file, line, values = odd[0]
-            cause = f"may be a box with keypoints or a polygon, as may {self.with_keypoints:,} rows of this split. "
-            cause += f"For keypoints, write `kpt_shape: {list(keypoint_shape(values))}` in the dataset YAML. {SETTLE}"
-            if self.joinable >= MOST * self.count:
-                cause += " If the lines of several boxes have run together, give each its line."
-            yield Finding(NO_IMAGE, Problem("unusable_splits", file, line, cause))
-            return
         is_rare, all_fit = rows >= 2 * self.count, self.joinable >= MOST * self.count
-        crossing = [finding for finding, crosses in self._joined if crosses]
-        if all_fit and (is_rare or len(crossing) >= MANY * self.count):
-            yield from (finding for finding, _ in self._joined)
-        elif is_rare:
-            yield from crossing
+        sample = self._sample if self.with_keypoints >= MOST * self.count else []
+        odd = [row for row in sample if not _is_in_box(row.values[2:4], row.values) or _crosses_itself(row.values)]
+        if odd and len(odd) >= MANY * len(sample):
+            shape = list(_keypoint_shape(odd[0].values))
+            cause = f"may be a box with keypoints or a polygon, as may {self.with_keypoints:,} rows of this split. "
+            cause += f"For keypoints, write `kpt_shape: {shape}` in the dataset YAML. {SETTLE}"
+            if all_fit:
+                cause += " If the lines of several boxes have run together, give each its line."
+            return [Finding(NO_IMAGE, Problem("unusable_splits", odd[0].file, odd[0].line, cause))]
+        if not (is_rare or all_fit):
+            return []
+        joined = [row for row in self._joined if _crosses_itself(row.values)]
+        if all_fit and (is_rare or len(joined) >= MANY * self.count):
+            joined = [row for row in self._joined if row.looks_joined or _crosses_itself(row.values)]
+        elif not is_rare:
+            return []
+        cause = "may be {} boxes whose lines have run together. If so, give each its line. " + SETTLE
+        return [Finding(r.image, Problem("bad_labels", r.file, r.line, cause.format(r.boxes))) for r in joined]
 
 
-def keypoint_shape(values: Sequence[float]) -> tuple[int, int]:
+def _keypoint_shape(values: Sequence[float]) -> tuple[int, int]:
     """How many keypoints would follow the box, and whether each has 2 values or also its visibility."""
     width = 3 if (len(values) - 4) % 3 == 0 and {*values[6::3]} <= {0, 1, 2} else 2
     return (len(values) - 4) // width, width
 
 
-def _reads_as_keypoints(values: list[float]) -> bool:
-    """Whether the row starts with a box that holds all the points after it. Hidden keypoints are written as 0."""
-    if not _is_box(values[:4]):
-        return False
-    width = keypoint_shape(values)[1]
+def _holds_keypoints(values: list[float]) -> bool:
+    """Whether the box at the row's start holds all the points after it. Hidden keypoints are written as 0."""
+    width = _keypoint_shape(values)[1]
     points = zip(values[4::width], values[5::width], strict=True)
-    return all(max(point) <= 0 or _is_in_box(point, values[:4]) for point in points)
+    return all(max(point) <= 0 or _is_in_box(point, values) for point in points)
 
 
 def _boxes_in(values: list[float]) -> int:
