@@ -5,7 +5,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from detlab.data.problems import NO_IMAGE, Finding, Problem
@@ -55,10 +56,10 @@ class LabelFinder:
         used: list[LabelFolder] = []
         for files in splits:
             first = len(used)
-            for folder, images in groupby(files.images, parent):
+            for folder, names in _by_folder(files.images):
                 used.append(self.of(folder))
-                (path, labels), start = used[-1], len(folder) + 1
-                files.label_files += [f"{path}/{name}" if (name := labels.get(i[start:])) else "" for i in images]
+                path, labels = used[-1]
+                files.label_files += [f"{path}/{name}" if name else "" for name in map(labels.get, names)]
             files.label_folders = list(dict.fromkeys(path for path, _ in used[first:]))
             files.class_files = self._class_files({*files.label_folders} if self.kind.numbered else {self.root})
         for files in splits:
@@ -73,7 +74,8 @@ class LabelFinder:
         """Of the places where a folder's labels may be, the first that labels most of its images."""
         places = self._places(folder)
         found = dict.fromkeys(filter(None, (self.tree.find(parent(place), base_name(place)) for place in places)))
-        options = [LabelFolder(places[0], {}), *(LabelFolder(path, self._labels_in(path, folder)) for path in found)]
+        paths = [path for path in found if not self.tree.is_made(path, self.root)]
+        options = [LabelFolder(places[0], {}), *(LabelFolder(path, self._labels_in(path, folder)) for path in paths)]
         return max(options, key=lambda option: len(option.labels))
 
     def _places(self, folder: str) -> list[str]:
@@ -157,8 +159,8 @@ class ImageFinder:
         above, image_sets, _ = file.rpartition("/ImageSets/")
         self.root, self.home = root, above if image_sets else root if file.startswith(f"{root}/") else home_of(file)
         self._given: dict[str, list[str]] = defaultdict(list)
-        for folder, paths in groupby(images, parent):
-            self._given[folder] += map(base_name, paths)
+        for folder, names in _by_folder(images):
+            self._given[folder] += names
         self._candidates, self._by_name = functools.cache(self._images_for), functools.cache(self._index)
         self._of_split = functools.cache(self._folders_of)
 
@@ -270,6 +272,12 @@ def locate_images(tree: Tree, root: str, files: SplitFiles, names: Sequence[str]
             findings.append(Finding(index, Problem("repeated_images", file, None, f"lists '{name}' twice.")))
         seen.add(located[index])
     return located, findings
+
+
+def _by_folder(paths: Sequence[str]) -> Iterator[tuple[str, Iterator[str]]]:
+    """Each run of paths in one folder, as the folder and the names."""
+    for folder, parts in groupby(map(str.rpartition, paths, repeat("/")), itemgetter(0)):
+        yield folder, map(itemgetter(2), parts)
 
 
 def _endings(folder: str) -> list[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, repeat
 from pathlib import Path
 
 import numpy as np
@@ -90,8 +90,7 @@ class DataReading:
         return _CheckedSplit(files, annotations, headers, check(annotations, headers))
 
     def _relative(self, paths: Sequence[str]) -> tuple[str, ...]:
-        start = f"{self.root}/"
-        return tuple(path.removeprefix(start) for path in paths)
+        return tuple(map(str.removeprefix, paths, repeat(f"{self.root}/")))
 
     def _hold_out(self, source: _CheckedSplit) -> dict[str, NDArray[np.bool_]]:
         names = self._relative(source.annotations.images)

@@ -35,6 +35,7 @@ NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and N
 class Listing(NamedTuple):
     folders: list[str]  # names, sorted
     files: dict[str, list[str]]  # names, sorted, by their lower-case suffix
+    made: set[str]  # the folders that a tool made here, which `folders` leaves out
 
 
 class Tree:
@@ -62,6 +63,13 @@ class Tree:
     def is_output(self, folder: str, top: str) -> bool:
         """Whether a folder below `top` is, or is in, the folder of a run."""
         return folder.startswith(f"{top}/") and (self._is_run(folder) or self.is_output(parent(folder), top))
+
+    def is_made(self, folder: str, top: str) -> bool:
+        """Whether a folder below `top` is, or is in, one of TOOL_FOLDERS."""
+        above = parent(folder)
+        return folder.startswith(f"{top}/") and (
+            base_name(folder) in self.listing(above).made or self.is_made(above, top)
+        )
 
     def _has_run_marks(self, folder: str) -> bool:
         return any(marks.issubset(self.names(folder, ".json", ".yaml")) for marks in RUN_MARKS)
@@ -116,15 +124,14 @@ def _list(folder: str) -> Listing:
         pass
     except OSError as error:
         raise DetlabError(f"{folder}: cannot be read: {error.strerror}.") from error
-    if not any(
-        fold(name) in IMAGE_FOLDERS for name in folders
-    ):  # with images added, predicted labels are meant as data
-        made = [name for mark, names in TOOL_FOLDERS.items() if mark in files for name in names]
-        folders = [name for name in folders if name.lower() not in made]
+    made = {name for mark, names in TOOL_FOLDERS.items() if mark in files for name in names}
+    if "pictures" not in folders and "predictions.json" not in files and {*map(fold, folders)} & {*IMAGE_FOLDERS}:
+        made.discard("labels")  # the mark has strayed into a dataset, since nothing else of `predict` is here
+    folders = [name for name in folders if name.lower() not in made]
     by_suffix = defaultdict(list)
     for name in sorted(files):
         by_suffix[suffix(name)].append(name)
-    return Listing(sorted(folders), dict(by_suffix))
+    return Listing(sorted(folders), dict(by_suffix), made)
 
 
 def join(folder: str, path: str) -> str:

@@ -453,6 +453,13 @@ def test_predictions_that_were_written_among_the_images_neither_hide_nor_join_th
     assert understood(tmp_path) == SPLITS
 
 
+def test_predicted_labels_do_not_replace_a_datasets_own(tmp_path):
+    write(voc_dataset(tmp_path) / "predict_settings.json", "{}")
+    write(tmp_path / "predictions.json", "[]")
+    write_yolo(tmp_path / "labels", [TRAIN[0]._replace(name=f"{name}.jpg") for name in "abcde"])
+    assert understood(tmp_path) == SPLITS
+
+
 @pytest.mark.parametrize(
     ("layout", "inside", "outside"),
     [
