@@ -1,5 +1,6 @@
 """From annotations as written to boxes in pixels of the upright image, with a finding for all that is amiss."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,7 @@ class Checked:
 def check(annotations: Annotations, headers: Headers) -> Checked:
     """The annotations' boxes and areas are changed in place: at COCO's size a copy costs 35 MB."""
     objects = annotations.objects
-    findings = [*objects.faults, *annotations.findings, *headers.faults]
+    findings = [*objects.faults, *annotations.findings, *headers.faults, *_shared_label_files(annotations, headers)]
     counts = np.bincount(objects.images, minlength=len(annotations.images))
     for image in np.flatnonzero(counts > MAX_BOXES).tolist():
         cause = f"{counts[image]:,} boxes in one image is over the limit of {MAX_BOXES:,}. Tile the image."
@@ -89,6 +90,23 @@ def repeated_rows(annotations: Annotations, checked: Checked, rows: NDArray[np.i
     rows = rows[np.isin(sums, ordered[1:][ordered[1:] == ordered[:-1]])]
     table = np.column_stack([objects.images[rows], checked.labels[rows], objects.crowd[rows], checked.boxes[rows]])
     return np.delete(rows, np.unique(table, axis=0, return_index=True)[1])
+
+
+def _shared_label_files(annotations: Annotations, headers: Headers) -> Iterator[Finding]:
+    """`a.jpg` and `a.png` may be one picture saved twice, but not if their shapes differ."""
+    shared = {
+        annotations.sources[image]: list[int]()
+        for image, problem in annotations.findings
+        if problem.kind == "repeated_images" and problem.file != annotations.sources[image]
+    }
+    for image, file in enumerate(annotations.sources if shared else ()):
+        if file in shared and headers.sizes[image].all():
+            shared[file].append(image)
+    for file, images in shared.items():
+        ratios = [width / height for width, height in headers.sizes[images].tolist()]
+        if ratios and max(ratios) > 1.02 * min(ratios):
+            cause = f"may label {' or '.join(annotations.images[image] for image in images)}, which differ. Rename one."
+            yield from (Finding(image, Problem("bad_labels", file, None, cause)) for image in images)
 
 
 def _either(pairs: NDArray[np.bool_]) -> NDArray[np.bool_]:

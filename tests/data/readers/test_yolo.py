@@ -141,6 +141,9 @@ def test_a_split_with_no_labels_is_refused_with_the_expected_path(root):
 def test_two_images_that_share_a_label_file_are_reported(root):
     write_images(root / "images/train", TRAIN[:1], ".png")
     assert read_data(root).counts["repeated_images"] == 1
+    write_images(root / "images/train", [TRAIN[1]._replace(name="a")], ".png")
+    assert "a.txt: may label" in refused(root)
+    assert understood(root, skip_bad=True)["train"] == TRAIN[1:]
 
 
 def test_thousands_of_boxes_work_and_the_limits_are_stated(root, label):
