@@ -15,6 +15,7 @@ STOPPING = *SKIPPABLE, "unusable_splits"
 TOLERATED = {
     "clipped_boxes": "Boxes clipped to their image",
     "zero_area_boxes": "Boxes of zero area, left out",
+    "shapes_without_boxes": "Points, lines and other shapes that outline no object, left out",
     "repeated_boxes": "Repeated training boxes, left out",
     "missing_labels": "Images with no label file, taken as background",
     "labels_without_images": "Label files with no image, left out",
@@ -75,7 +76,7 @@ def summarise(problems: Iterable[Problem]) -> list[str]:
 def refusal(problems: Sequence[Problem], *, most: int | None = MOST_IN_A_MESSAGE) -> DetlabError:
     """The error that lists problems which stop training, at most `most` of each kind."""
     shown = [f"\n  {problem}" for group in by_kind(problems).values() for problem in group[:most]]
-    message = f"The data has {len(problems):,} problem{'s' * (len(problems) > 1)}:{''.join(shown)}"
+    message = f"The data has {len(problems):,} problem{'s' if len(problems) > 1 else ''}:{''.join(shown)}"
     if len(shown) < len(problems):
         message += f"\n  and {len(problems) - len(shown):,} more, which `detlab check` lists."
     if all(problem.kind in SKIPPABLE for problem in problems):
