@@ -88,7 +88,7 @@ def predict(
     batch: int | None = None,
     device: str | int = "auto",
     amp: Amp = "auto",
-    out: str | Path | Literal[True] | None = None,
+    out: str | Path | bool | None = None,
     resume: bool = False,
     pictures: bool = True,
     save_conf: bool = False,
@@ -116,6 +116,7 @@ def predict(
     """
     import torch
 
+    from detlab.data.readers.discovery import dataset_images_around
     from detlab.deploy.prediction import printable
     from detlab.deploy.prediction_files import HOW_TO_CONTINUE, PredictionWriter
     from detlab.deploy.sources import count_frames, find_items, frames_of
@@ -126,6 +127,8 @@ def predict(
 
     if resume and (out is True or not out):
         raise DetlabError("--resume continues in a folder. Name that folder in --out.")
+    if out and (place := dataset_images_around(Path("runs" if out is True else out))):
+        raise DetlabError(f"{place} holds a dataset's images, which the output would join. Give an --out elsewhere.")
     started, items = time.time(), find_items(source)
     predictor = Predictor(
         weights, imgsz=imgsz, conf=conf, iou=iou, max_detections=max_detections, batch=batch, device=device, amp=amp

@@ -19,7 +19,14 @@ from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
 from detlab.utils.files import to_json
 
 Result = TypeVar("Result")
-ALIASES = {"imgsz": ("--img", "--img-size"), "batch": "--batch-size", "conf": "--conf-thres", "iou": "--iou-thres"}
+ALIASES = {
+    "imgsz": ("--img", "--img-size"),
+    "batch": "--batch-size",
+    "conf": "--conf-thres",
+    "iou": "--iou-thres",
+    "max_detections": "--max-det",
+    "int8": "--int8",  # which would otherwise be spelt --int-8
+}
 output = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
 
 

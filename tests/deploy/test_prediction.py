@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ import detlab
 from detlab.cli.main import main
 from detlab.data.images import read_image
 from detlab.data.readers import read_data
+from detlab.deploy.annotation import annotate
 from detlab.deploy.prediction_files import PredictionWriter
 from detlab.deploy.sources import find_items, frames_of
 from detlab.utils.errors import DetlabError
@@ -383,3 +385,20 @@ def test_resuming_on_other_files_is_refused(command, tmp_path, capsys):
     (tmp_path / "source/a.jpg").rename(tmp_path / "source/a.png")
     assert command("out", "--resume") == 2
     assert "begun on other files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["images", "images/train", "images/val/new"])
+def test_a_datasets_images_are_no_place_for_the_output(place, trained, shapes, val_images, tmp_path):
+    data = shutil.copytree(shapes.parent, tmp_path / "data")
+    before = contents(data)
+    with pytest.raises(DetlabError, match="holds a dataset's images"):
+        detlab.predict(trained, val_images, out=data / place)
+    assert contents(data) == before
+
+
+def test_a_name_that_no_font_has_is_drawn_as_its_number(predictor, image):
+    (found,) = predictor(image)
+    unknown = replace(found, classes=("\U000e01f0",) * len(found.labels))
+    numbered = replace(found, classes=tuple(f"class {label}" for label in found.labels))
+    np.testing.assert_array_equal(annotate(image, unknown), annotate(image, numbered))
+    assert (annotate(image, unknown) != annotate(image, found)).any()
