@@ -23,9 +23,9 @@ MOST_BUNDLE_MIB, PHOTO_COUNT, STAGE_SECONDS = 55, 176, 240
 LEAST_BCCD_MAP = 0.56  # after 15 epochs at 320 px
 
 # What a usual PyTorch image lacks. The peer's polars is too large to carry, and only reads its results.csv.
-WHEELS = """albucore albumentations annotated-types cyclopts docstring-parser loky msgspec platformdirs pooch pycocotools
-pydantic pydantic-core rich-rst simsimd stringzilla typing-extensions typing-inspection ultralytics-opencv-headless
-ultralytics-thop""".split()  # noqa: SIM905
+WHEELS = """albucore albumentations annotated-types cyclopts docstring-parser loky msgspec platformdirs pooch
+pycocotools pydantic pydantic-core rich-rst simsimd stringzilla typing-extensions typing-inspection
+ultralytics-opencv-headless ultralytics-thop""".split()  # noqa: SIM905
 PLATFORMS = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "_2_17", "2014", "1")]
 
 

@@ -14,7 +14,7 @@ _HOMES = {
     "Predictor": "detlab.api.prediction",
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
-    "load": "detlab.api.loading",
+    "load": "detlab.api.networks",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from detlab.ablation.comparison import compare as compare
     from detlab.api.ablation import ablate as ablate
     from detlab.api.exporting import export as export
-    from detlab.api.loading import load as load
+    from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor
     from detlab.api.prediction import predict as predict
     from detlab.api.swapping import swap as swap

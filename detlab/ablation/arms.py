@@ -43,8 +43,8 @@ def plan_arm(name: str, options: Options, defaults: Options, read: Reader, *, re
         raise DetlabError(f"Arm '{name}': {error}") from error
     if settings.val_every != "auto":
         return plan
-    epochs = steps_of(plan) / plan.batches
-    val_every = max(min(int(plan.settings.val_every), int(epochs / LEAST_POINTS)), math.ceil(epochs / MOST_POINTS), 1)
+    epochs = plan.settings.total_steps / plan.settings.batches_per_epoch
+    val_every = max(min(plan.settings.val_every, int(epochs / LEAST_POINTS)), math.ceil(epochs / MOST_POINTS), 1)
     return replace(plan, settings=plan.settings.model_copy(update={"val_every": val_every}))
 
 
@@ -53,10 +53,6 @@ def changes_empty_region(name: str, options: Options, defaults: Options, read: R
     model = plan_arm(name, options | {"act": None}, defaults, read, remote=True).model
     filled = {model.spec.layers[int(site.split(".")[1])].region for site in model.sites()}
     return any(rule.target in set(REGIONS) - filled for rule in parse_rules(options.get("act") or "silu"))
-
-
-def steps_of(plan: Plan) -> int:
-    return plan.settings.steps or (plan.settings.epochs or 0) * plan.batches
 
 
 def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
@@ -92,7 +88,7 @@ def may_share_batches(*plans: Plan) -> bool:
             plan.settings.augment,
             plan.settings.batch,
             plan.phases,
-            steps_of(plan),
+            plan.settings.total_steps,
         )
         for plan in plans
     )
@@ -102,4 +98,4 @@ def may_share_batches(*plans: Plan) -> bool:
 def _signature(plan: Plan) -> dict[str, Any]:
     """Return all that decides what a run computes, however it was spelt."""
     settings = plan.settings.model_dump(exclude={*NAMES, *INCIDENTAL, "val_every", "epochs", "progressive"})
-    return settings | plan.identity | {"steps": steps_of(plan), "phases": plan.phases}
+    return settings | plan.identity | {"steps": plan.settings.total_steps, "phases": plan.phases}

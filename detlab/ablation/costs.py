@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from detlab.ablation.int8 import onnx_networks
 from detlab.cfg.units import seconds
-from detlab.data.probes import spread_sample
+from detlab.data.dataset import spread_sample
 from detlab.deploy.latency import latencies
 from detlab.evaluation.inference import Network, TorchNetwork
 from detlab.models.summary import summarise

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from detlab.cfg.settings import Augment
+from detlab.data.dataset import spread_sample
 from detlab.data.loader import Batch, Loader
-from detlab.data.probes import spread_sample
 from detlab.models.detector import Detector
+from detlab.models.losses.targets import Targets
 from detlab.models.sites import Site
-from detlab.training.losses.objective import DetectionObjective
-from detlab.training.losses.targets import Targets
+from detlab.training.objective import DetectionObjective
 from detlab.training.plan import Plan
 from detlab.utils.seeding import torch_seeded
 
@@ -44,8 +44,8 @@ MEASURES = ("dead_channels", "zero_outputs", "negative_inputs", "saturated_input
 
 def diagnose(model: Detector, plan: Plan) -> list[LayerDiagnostics]:
     """Measure each layer of a trained model. Every run of a study meets the same images, without augmentation."""
-    imgsz, images = int(plan.settings.imgsz), spread_sample(plan.data.splits["val"], IMAGES)
-    batch = min(BATCH, len(images), int(plan.settings.batch))
+    imgsz, images = plan.settings.imgsz, spread_sample(plan.data.splits["val"], IMAGES)
+    batch = min(BATCH, len(images), plan.settings.batch)
     with closing(Loader(images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=plan.device, workers=1)) as loader:
         batches = [loader.batch(step, imgsz, mosaic=False) for step in range(loader.batches)]
     model = copy.deepcopy(model).to(plan.device)

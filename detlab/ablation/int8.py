@@ -25,12 +25,12 @@ def onnx_networks(model: Detector, plan: Plan, folder: Path, *, calibrated: bool
     from detlab.deploy.runtime import OnnxNetwork
 
     fp32, int8 = folder / "model.onnx", folder / "model-int8.onnx"
-    export_onnx(model, fp32, int(plan.settings.imgsz))
+    export_onnx(model, fp32, plan.settings.imgsz)
     quantise(fp32, int8, plan.data.splits["train"], CALIBRATION_IMAGES if calibrated else 1)
     return OnnxNetwork(fp32), OnnxNetwork(int8)
 
 
 def score_onnx(model: Detector, plan: Plan, folder: Path) -> OnnxScores:
-    validator = Validator(plan.data.splits["val"], int(plan.settings.imgsz), keep=True)
+    validator = Validator(plan.data.splits["val"], plan.settings.imgsz, keep=True)
     networks = onnx_networks(model, plan, folder)
     return OnnxScores(*(score(validator.truth, validator.detections(each)).mAP for each in networks))

@@ -80,7 +80,7 @@ def _share_out(
     running: dict[Future[None], tuple[_Worker, Run]] = {}
     failure: BaseException | None = None
     with noted_signals() as signals, ExitStack() as stack:
-        threads = int(waiting[0].settings.threads)
+        threads = waiting[0].settings.threads
         idle = [stack.enter_context(_Worker(device, threads, registrations)) for device in devices]
         while running or (waiting and not (signals or failure)):
             if signals or failure:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detlab.ablation import local
-from detlab.ablation.arms import changes_empty_region, data_reader, plan_arm, refuse_incomparable, steps_of
+from detlab.ablation.arms import changes_empty_region, data_reader, plan_arm, refuse_incomparable
 from detlab.ablation.costs import Costs
 from detlab.ablation.report.page import write_report
 from detlab.ablation.slurm import Cluster, require_slurm
@@ -17,8 +17,8 @@ from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
 from detlab.ablation.work import (
     CostTask,
     Run,
-    StepBudget,
-    StepBudgetTask,
+    StepsInTime,
+    StepsInTimeTask,
     Task,
     explained_disk_errors,
     format_duration,
@@ -57,7 +57,7 @@ def run_study(
         try:
             return runner.run(folder, plans)
         except (StoppedError, KeyboardInterrupt) as error:
-            number = error.args[1] if isinstance(error, StoppedError) else signal.SIGINT
+            number = error.signal if isinstance(error, StoppedError) else signal.SIGINT
             kept = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
             raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}", number) from None
 
@@ -97,7 +97,7 @@ class _Runner:
                     continue
                 raise
             if options.get("batch") == "auto":
-                self.state.batch = int(plan.settings.batch)
+                self.state.batch = plan.settings.batch
         refuse_incomparable(plans)
         return plans
 
@@ -107,7 +107,7 @@ class _Runner:
         if not state.folders:
             write_json(folder / STATE, state)
         if timed := [plan for plan in plans.values() if plan.settings.time]:
-            task = StepBudgetTask(timed[0].settings, folder / BUDGET)
+            task = StepsInTimeTask(timed[0].settings, folder / BUDGET)
             if not self._execute(folder, task, [], plans):
                 return QueuedStudy(folder, 0, len(plans) * len(self.seeds), _command(folder))
             plans = self.plan_arms(_budgeted_steps(task))
@@ -166,12 +166,18 @@ class _Runner:
                     pass
 
     def _run(self, folder: Path, name: str, plan: Plan, seed: int) -> Run:
-        changes = {"seed": seed}
+        changes: Options = {"seed": seed}
+        if self.on_cluster:  # `auto` is for the node to resolve, which has the GPU
+            changes |= {"compile": self.given.compile, "decoder": self.given.decoder}
         if self.on_cluster and self.given.workers == "auto":
             changes["workers"] = self.study.slurm.cpus
         home = arm_folder(folder, self.state, name)
         return Run(
-            name, plan.settings.model_copy(update=changes), home / f"seed{seed}", steps_of(plan), self.study.int8
+            name,
+            plan.settings.model_copy(update=changes),
+            home / f"seed{seed}",
+            plan.settings.total_steps,
+            self.study.int8,
         )
 
     def _execute(self, folder: Path, measurement: Task, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:
@@ -195,14 +201,14 @@ class _Runner:
             measurement.carry_out(self.read, devices[0])
         if waiting := [run for run in runs if not run.done]:
             log.info(f"Running {min(len(devices), len(waiting))} at a time. Writing to {folder}")
-            _log_estimate(folder, runs, plans, local.full_speed_runs(devices, int(waiting[0].settings.threads)))
+            _log_estimate(folder, runs, plans, local.full_speed_runs(devices, waiting[0].settings.threads))
             with reporting_progress(runs) as report:
                 local.run_locally(waiting, devices, self.read, report)
         return True
 
 
-def _budgeted_steps(task: StepBudgetTask) -> int:
-    budget = read_json(task.path, StepBudget)
+def _budgeted_steps(task: StepsInTimeTask) -> int:
+    budget = read_json(task.path, StepsInTime)
     assert budget
     if seconds(budget.time) != seconds(str(task.settings.time)):
         raise DetlabError(

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from detlab import __version__
-from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights, steps_of
+from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights
 from detlab.ablation.comparison import Arm, Comparison
 from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
@@ -138,13 +138,16 @@ def _details(
     ours, theirs = _results(runs), _results(arms[comparison.baseline])
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     rows = [row for seed in ours for row in runs[seed].history()]
-    ap = _band([(row["step"] / plan.batches, row["AP"]) for row in rows if "AP" in row])
-    losses = [(row["step"] / plan.batches, [row[key] for key in row if key.startswith("loss/")]) for row in rows]
+    ap = _band([(row["step"] / plan.settings.batches_per_epoch, row["AP"]) for row in rows if "AP" in row])
+    losses = [
+        (row["step"] / plan.settings.batches_per_epoch, [row[key] for key in row if key.startswith("loss/")])
+        for row in rows
+    ]
     complete = len(ours) == len(runs)
     return ArmDetails(
         folder=next(iter(runs.values())).folder.parent.relative_to(folder).as_posix(),
         changes=changes_from(plans[comparison.baseline], plan),
-        steps=steps_of(plan),
+        steps=plan.settings.total_steps,
         same_initial_weights=all(a.initial_weights == b.initial_weights for a, b in pairs) if pairs else None,
         same_batches=all(a.batches == b.batches for a, b in pairs) if pairs else None,
         skipped_steps=sum(result.skipped_steps for result in ours.values()),
@@ -246,7 +249,7 @@ def conditions(plans: Sequence[Plan], seeds: int) -> str:
         each.data.parent.name if each.data.stem in ("data", "dataset") else each.data.stem for each in settings
     )
     train = any_of(f"{len(plan.data.splits['train']):,}" for plan in plans)
-    epochs = any_of(f"{round(steps_of(plan) / plan.batches, 1):g}" for plan in plans)
+    epochs = any_of(f"{round(plan.settings.total_steps / plan.settings.batches_per_epoch, 1):g}" for plan in plans)
     return (
         f"This holds for {models} trained from {starts} on {data} "
         f"({train} training and {len(plans[0].data.splits['val']):,} validation images), "

@@ -20,7 +20,7 @@ from detlab.ablation.costs import TRAINING_SHARE, Cost, Costs, measure_costs, st
 from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
 from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
-from detlab.cfg.settings import Settings
+from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
@@ -49,7 +49,7 @@ class Run:
     """The task that trains one arm with one seed, and then computes its diagnostics."""
 
     arm: str
-    settings: Settings
+    settings: ResolvedSettings
     folder: Path
     steps: int
     int8: bool = False
@@ -83,7 +83,7 @@ class Run:
             except DivergedError as error:
                 write_bytes(self.folder / DIVERGED, f"{error}\n".encode())
                 return
-            with working_on(plan.device, int(plan.settings.threads)):
+            with working_on(plan.device, plan.settings.threads):
                 model = load_weights(result.weights)
                 write_json(self.folder / DIAGNOSTICS, diagnose(model, plan))
                 if self.int8:
@@ -130,13 +130,13 @@ class CostTask:
 
 
 @dataclass(frozen=True)
-class StepBudget:
+class StepsInTime:
     time: str
     steps: int
 
 
 @dataclass(frozen=True)
-class StepBudgetTask:
+class StepsInTimeTask:
     """The task that turns a time budget into the number of steps that the baseline takes in it."""
 
     settings: Settings
@@ -150,7 +150,7 @@ class StepBudgetTask:
         return self.path.is_file()
 
     def carry_out(self, read: Reader, device: str) -> None:
-        write_json(self.path, StepBudget(str(self.settings.time), steps_in_budget(_plan(self.settings, read, device))))
+        write_json(self.path, StepsInTime(str(self.settings.time), steps_in_budget(_plan(self.settings, read, device))))
 
 
 def _plan(settings: Settings, read: Reader, device: str) -> Plan:
@@ -195,7 +195,7 @@ def seconds_left(run: Run, plan: Plan, cost: Cost) -> float:
     """Estimate the time that a run still needs, alone on its device. A step's time goes with its images' area."""
     ends = np.maximum([0, *(phase.until for phase in plan.phases)], run.progress())
     area = np.diff(ends) @ [(phase.size / plan.phases[-1].size) ** 2 for phase in plan.phases]
-    return float(run.steps * area * int(run.settings.batch) / cost.images_per_second / TRAINING_SHARE)
+    return float(run.steps * area * run.settings.batch / cost.images_per_second / TRAINING_SHARE)
 
 
 def format_duration(seconds: float) -> str:

@@ -55,8 +55,7 @@ def export(
     require_onnx()
     import torch
 
-    from detlab.api.loading import load
-    from detlab.api.networks import checked_sizes
+    from detlab.api.networks import checked_sizes, load
     from detlab.data.readers import read_data
     from detlab.deploy.export import export_onnx
     from detlab.deploy.latency import latencies
@@ -101,7 +100,7 @@ def export(
         reference.padded_size = networks["fp32"].padded_size  # type: ignore[method-assign]
         validator = Validator(splits["val"], imgsz, keep=True)
         for kind, network in {"pytorch": reference, **networks}.items():
-            ap[kind] = score(validator.truth, validator.detections(network)).metrics["AP"]
+            ap[kind] = score(validator.truth, validator.detections(network)).mAP
     write_bytes(path, content + checksum_trailer(content))  # last, so that a failure above replaces nothing
     return ExportResult(
         path=path,

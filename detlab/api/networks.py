@@ -1,16 +1,16 @@
-"""From a weights file to a network that is ready for inference."""
+"""From a weights file to a model, or to a network that is ready for inference."""
 
 from pathlib import Path
 
 import torch
 
-from detlab.api.loading import load
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy import require_onnx
 from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner, naming_memory_errors
 from detlab.models.detector import Detector
-from detlab.models.weights import transfer
+from detlab.models.plugins import load_plugins
+from detlab.models.weights import load_weights, transfer
 from detlab.utils.console import log
 from detlab.utils.devices import PRECISIONS, choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
@@ -21,6 +21,12 @@ DEFAULT_IMGSZ = 640  # for weights that do not say what they were trained at
 class _Sizes(Schema):
     imgsz: ImageSize
     batch: BatchSize | None
+
+
+def load(weights: str | Path) -> Detector:
+    """Load the detector in a weights file, ours or another project's `.pt`, in evaluation mode on the CPU."""
+    load_plugins()
+    return load_weights(Path(weights))
 
 
 def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None, amp: str = "off") -> Network:

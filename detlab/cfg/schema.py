@@ -23,10 +23,10 @@ class Schema(BaseModel):
             if fault["type"] == "missing":
                 message = f"'{key}' is missing."
             elif fault["type"] == "value_error":
-                message = f"{key}: " * bool(key) + str(fault["ctx"]["error"])
+                message = f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
             else:
                 message = f"{key or 'the content'} is {repr(fault['input'])[:80]}. {fault['msg']}."
-            raise DetlabError(f"{source}: " * bool(source) + message) from error
+            raise DetlabError(f"{source}: {message}" if source else message) from error
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:

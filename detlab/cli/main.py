@@ -58,10 +58,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`. Python flushes again at exit, so that must lead nowhere.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except StoppedError as error:
+        print(error, file=sys.stderr)
+        return 128 + error.signal
     except (DetlabError, CycloptsError) as error:
-        stopped = isinstance(error, StoppedError)
-        print(error if stopped else f"Error: {error}", file=sys.stderr)
-        return 128 + error.args[1] if stopped else 2
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
     except MemoryError:
         print("Error: Out of memory. Give a smaller --batch or --imgsz, or stop other programs.", file=sys.stderr)
         return 2

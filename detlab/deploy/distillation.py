@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from detlab.models.detector import Detector
-from detlab.models.heads.anchor_free import Detect, DualPredictions
-from detlab.training.losses.targets import Targets
+from detlab.models.heads.anchor_free import Detect
+from detlab.models.heads.predictions import DualPredictions
+from detlab.models.losses.targets import Targets
 
 FINEST_STRIDE = 8  # finer features cost most to compare, and matter least
 ANCHORS = 256  # of an image: those to which either network gives the highest scores

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import shlex
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,7 +29,7 @@ from detlab.training.trainer import fit
 from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import working_on
-from detlab.utils.errors import DetlabError, DivergedError, StoppedError
+from detlab.utils.errors import DetlabError, DivergedError
 from detlab.utils.files import read_json, write_json
 from detlab.utils.tensor_files import digest
 
@@ -58,6 +57,7 @@ class SwapPlan(Plan):
     """The plan of a swap, whose model has the weights of `original`, under the new activations."""
 
     original: Detector
+    command = "swap"
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -86,15 +86,15 @@ def plan_swap(settings: Settings) -> SwapPlan:
 def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> SwapResult:
     """Run the stages. All that needs no distilled weights comes first, so that distilling can use up the time."""
     settings = plan.settings
-    imgsz, validation = int(settings.imgsz), plan.data.splits["val"]
-    with run_folder.opened(folder, plan, resume=resume), working_on(plan.device, int(settings.threads)):
+    imgsz, validation = settings.imgsz, plan.data.splits["val"]
+    with run_folder.opened(folder, plan, resume=resume), working_on(plan.device, settings.threads):
         if finished := ranks.on_first(lambda: _read_summary(folder)):
             log.info(f"The swap in {folder} has already finished.")
             return finished
         models: dict[Stage, Detector] = {"original": plan.original, "changed": plan.model, "aligned": _aligned(plan)}
         networks = {stage: TorchNetwork(model, plan.device) for stage, model in models.items()}
         before, after = latencies([networks["original"], networks["changed"]], imgsz, seconds=0.5)
-        validator = Validator(validation, imgsz, workers=int(settings.workers))
+        validator = Validator(validation, imgsz, workers=settings.workers)
         found, scores = {}, {}
         for stage, network in networks.items():
             found[stage] = validator.detections(network)
@@ -121,7 +121,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
             **vars(scores[kept]),
             weights=folder / LAST,
             kept=kept,
-            stages={stage: scores[stage].metrics["AP"] if stage in scores else None for stage in get_args(Stage)},
+            stages={stage: scores[stage].mAP if stage in scores else None for stage in get_args(Stage)},
             changed_sites=plan.changed_sites,
             sites=len(plan.model.sites()),
             latency_ms={"before": before, "after": after},
@@ -135,7 +135,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
 
 
 def _aligned(plan: SwapPlan) -> Detector:
-    imgsz = int(plan.settings.imgsz)
+    imgsz = plan.settings.imgsz
     count = math.ceil(ALIGNMENT_IMAGES * min(320 / imgsz, 1))
     pictures = [read_picture(file, imgsz) for file in some_files(plan.data.splits["train"], count)]
     model, original = (copy.deepcopy(each).to(plan.device).eval() for each in (plan.model, plan.original))
@@ -150,13 +150,10 @@ def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
     except DivergedError as error:
         log.warning(str(error))
         return None
-    except StoppedError as error:
-        command = f"detlab swap --resume --out {shlex.quote(str(folder))}"
-        raise StoppedError(f"Stopped. To continue from the last save: {command}", error.args[1]) from None
 
 
 def _ap(scores: Scores) -> float:
-    return scores.metrics["AP"] or 0.0
+    return scores.mAP or 0.0
 
 
 def _read_summary(folder: Path) -> SwapResult | None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from detlab.models.blocks.conv import Conv
 from detlab.models.detector import Detector
-from detlab.models.heads.anchor_free import Detect, decode_boxes
+from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.base import cell_centres, per_cell
+from detlab.models.heads.predictions import decode_boxes
 from detlab.models.sites import Site
 
 IN_PLACE = nn.SiLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.ELU, nn.Mish

@@ -8,8 +8,7 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from detlab.models.assembly import blaming, build_layers, check_shapes
-from detlab.models.blocks.conv import Conv, ParallelConvs
-from detlab.models.heads.anchor_free import Detect
+from detlab.models.blocks.registry import Fusable
 from detlab.models.heads.base import Head
 from detlab.models.sites import Site
 from detlab.models.spec import IMAGE, REGIONS, ModelSpec
@@ -47,7 +46,7 @@ class Detector(nn.Module):
         return output
 
     def decode(self, predictions: Any) -> tuple[Tensor, Tensor]:
-        """Dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, before any NMS."""
+        """Return dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, before any NMS."""
         return self.head.decode(predictions)
 
     @property
@@ -61,10 +60,12 @@ class Detector(nn.Module):
         return {name: str(site.activation) for name, site in self.sites().items()}
 
     def select(self, target: str, names: list[str]) -> list[str]:
-        """Those of `names` (of sites, parameters or modules) that lie in a region, a named layer or a pattern."""
+        """Keep those `names` of sites, parameters or modules that lie in a region, a named layer or a pattern."""
         layers = [layer for layer in self.spec.layers if target in (layer.region, layer.name)]
         patterns = [f"model.{layer.index}" for layer in layers] or [target]
         found = [name for name in names if any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)]
+        if layers and not found:
+            raise DetlabError(f"In {self.spec.source}, '{target}' has no activation or weight that this could change.")
         if not found:
             known = [*REGIONS, *(layer.name for layer in self.spec.layers if layer.name)]
             raise DetlabError(
@@ -74,10 +75,10 @@ class Detector(nn.Module):
         return found
 
     def fused(self) -> Self:
-        """A copy for inference, with each BatchNorm folded into its convolution."""
+        """Return a copy for inference, with each BatchNorm folded into its convolution."""
         fused = copy.deepcopy(self).eval().requires_grad_(False)
         for module in list(fused.modules()):
-            if isinstance(module, Conv | ParallelConvs | Detect):
+            if isinstance(module, Fusable):
                 module.fuse()
         return fused
 

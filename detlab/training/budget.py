@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from detlab.cfg.units import seconds
-from detlab.data.probes import spread_sample
+from detlab.data.dataset import spread_sample
 from detlab.evaluation.inference import Network, default_batch
 from detlab.evaluation.validator import Validator
 from detlab.training.checkpoints import TrainState

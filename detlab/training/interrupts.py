@@ -30,5 +30,5 @@ def noted_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def how_to_continue(folder: Path) -> str:
-    return f"To continue from the last save: detlab train --resume --out {shlex.quote(str(folder))}"
+def how_to_continue(folder: Path, command: str = "train") -> str:
+    return f"To continue from the last save: detlab {command} --resume --out {shlex.quote(str(folder))}"

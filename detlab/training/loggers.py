@@ -12,6 +12,7 @@ import numpy as np
 from detlab.data.loader import Batch
 from detlab.training.checkpoints import TrainState
 from detlab.training.plan import Plan
+from detlab.training.results import BATCH_PLOT, CURVES_PLOT, HISTORY
 from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import describe
@@ -35,7 +36,7 @@ class Logger:
 def make_loggers(plan: Plan, folder: Path, state: TrainState, seconds_left: Callable[[], float]) -> list[Logger]:
     if ranks.index():
         return []
-    loggers = [ConsoleLogger(plan, folder, seconds_left), CsvLogger(folder / "metrics.csv", state.history)]
+    loggers = [ConsoleLogger(plan, folder, seconds_left), CsvLogger(folder / HISTORY, state.history)]
     if plan.settings.tensorboard:
         loggers.append(TensorBoardLogger(folder, state.step))
     if plan.settings.plots:
@@ -113,7 +114,7 @@ class PlotLogger(Logger):
             rows = targets[targets[:, 0] == index]
             labels = rows[:, 1].astype(int)
             tiles.append(Tile(image, rows[:, 2:], labels, [self.classes[label] for label in labels]))
-        save_sheet(self.folder / "batch.jpg", tiles)
+        save_sheet(self.folder / BATCH_PLOT, tiles)
 
     def on_end(self) -> None:
         panels = {
@@ -122,7 +123,7 @@ class PlotLogger(Logger):
             "Learning rate": ["lr"],
             "Image size (pixels)": ["imgsz"],
         }
-        with figure(self.folder / "curves.png", (9, 5.5)) as drawing:
+        with figure(self.folder / CURVES_PLOT, (9, 5.5)) as drawing:
             for axes, (title, keys) in zip(drawing.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
                 for index, key in enumerate(keys):
                     rows = [row for row in self.history if row[key] is not None]

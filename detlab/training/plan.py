@@ -2,49 +2,30 @@
 
 import hashlib
 import math
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from detlab.cfg.settings import ResolvedSettings, Settings
-from detlab.cfg.shipped import shipped
-from detlab.cfg.units import seconds
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
-from detlab.data.loader import fits_device
 from detlab.data.readers import Data, read_data
 from detlab.models.catalogue import load_spec
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, transfer
-from detlab.training.losses.objective import loss_for
-from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
 from detlab.training.optimizers import OPTIMIZERS
-from detlab.training.schedule import Phase, scaled_to_length, size_phases
-from detlab.utils import ranks
+from detlab.training.resolve import DEFAULT_MODEL, box_sides, least_size, resolve
+from detlab.training.schedule import Phase, size_phases
 from detlab.utils.console import log
-from detlab.utils.devices import choose_device, choose_precision
+from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError, suggest
-from detlab.utils.files import absolute, to_json
+from detlab.utils.files import to_json
 from detlab.utils.tensor_files import digest
-from detlab.utils.threads import THREADS, free_cores
 
-DEFAULT_MODEL, DEFAULT_IMGSZ, DEFAULT_EPOCHS = "yolov8n", 640, 100
-LEAST_OBJECT_SIDE = 10  # pixels that the smallest quarter of the objects keep in a run's early, smaller images
-LEAST_SIZE = 128
-STEPS_A_SECOND = {"cpu": 2, "cuda": 20}  # rough is enough under a time budget: each rule of the recipe takes a root
-
-# Measured on an H100. A slower GPU repays compiling sooner, and needs fewer cores to feed it.
-COMPILE_SECONDS = 80  # for each image size
-SAVED_BY_COMPILING = 0.5  # of the time of the steps
-ACTIVATION_BYTES_A_SECOND = 1.4e11  # that an eager step gets through, counted as `bytes_per_image` does
-DECODED_A_SECOND = 300  # COCO images, by one core
+DEFAULT_IMGSZ = 640
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +38,7 @@ class Plan:
     device: torch.device
     phases: list[Phase]
     source: str | None  # a digest of the weights that it starts from
-
-    @property
-    def batches(self) -> int:
-        return self.settings.batches_per_epoch
+    command: ClassVar[str] = "train"  # that continues the run
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -99,10 +77,10 @@ def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = 
     data = data or load_data(settings)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
     model = _make_model(settings, source, train, swapping)
-    loss_for(model.head, settings.loss)
+    model.head.loss(settings.loss)  # which raises if the head has none
     imgsz = model.imgsz or DEFAULT_IMGSZ
-    phases = size_phases(settings, imgsz, model.stride, _least_size(train, imgsz))
-    resolved = _resolve(settings, model, data, device, phases, remote)
+    phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
+    resolved = resolve(settings, model, data, device, phases, remote)
     return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None)
 
 
@@ -127,7 +105,7 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         if source.site_activations() != model.site_activations() and not swapping:
             log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
     else:
-        model.head.adapt(_box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
+        model.head.adapt(box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
 
     parameters = dict(model.named_parameters())
     for name in (name for target in settings.freeze for name in model.select(target.strip(), list(parameters))):
@@ -135,81 +113,3 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise DetlabError(f"freeze: {', '.join(settings.freeze)} leaves nothing to train.")
     return model
-
-
-def _resolve(
-    settings: Settings, model: Detector, data: Data, device: torch.device, phases: list[Phase], remote: bool
-) -> ResolvedSettings:
-    """Replace each `auto`, and make paths absolute, so that the settings repeat the run from anywhere."""
-    images, imgsz, on_gpu = len(data.splits["train"]), phases[-1].size, device.type == "cuda"
-    amp = choose_precision(settings.amp, device)
-    image_bytes = bytes_per_image(model, imgsz, amp)
-    batch = _choose_batch(settings, image_bytes, images, device, remote)
-    batches_per_epoch = math.ceil(images / batch)
-
-    epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
-    if settings.time:
-        total_steps = math.ceil(seconds(settings.time) * STEPS_A_SECOND[device.type])
-        gpu_seconds = seconds(settings.time)
-    else:
-        total_steps = settings.steps or (epochs or 0) * batches_per_epoch
-        area = np.diff([0, *(phase.until for phase in phases)]) @ [(phase.size / imgsz) ** 2 for phase in phases]
-        gpu_seconds = float(area) * total_steps * batch / ranks.count() * image_bytes / ACTIVATION_BYTES_A_SECOND
-    gpu_appetite = ACTIVATION_BYTES_A_SECOND / SAVED_BY_COMPILING / image_bytes * ranks.on_this_machine()
-    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * (os.cpu_count() or 1)
-
-    automatic = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
-        "imgsz": imgsz,
-        "batch": batch,
-        "amp": amp,
-        "device": device.type,
-        "compile": on_gpu and SAVED_BY_COMPILING * gpu_seconds > COMPILE_SECONDS * len({p.size for p in phases}),
-        "decoder": "gpu" if on_gpu and host_too_slow else "cpu",
-        "workers": THREADS,
-        "val_every": math.ceil(10 * len(data.splits["val"]) / images),
-    }
-    if settings.threads == "auto":
-        automatic["threads"] = min(torch.get_num_threads(), free_cores())
-    model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
-    values: dict[str, Any] = {
-        name: automatic[name] if value == "auto" and name in automatic else value for name, value in settings
-    }
-    values |= {"augment": automatic["augment"], "epochs": epochs}
-    values |= {"batches_per_epoch": batches_per_epoch, "total_steps": total_steps}
-    values |= {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
-    values |= {"model": model_name and _findable(model_name)}
-    if settings.recipe not in shipped("recipes"):
-        values["recipe"] = _findable(settings.recipe)
-    return ResolvedSettings(**values)
-
-
-def _choose_batch(settings: Settings, image_bytes: int, images: int, device: torch.device, remote: bool) -> int:
-    batch = settings.batch
-    if batch == "auto":
-        batch = min(ranks.gather(fitting_batch(image_bytes, images, device))) * ranks.count()
-    if batch % ranks.count():
-        raise DetlabError(
-            f"--batch {batch} is the batch of all {ranks.count()} ranks together. Give a multiple of that."
-        )
-    if not remote:
-        refuse_too_large(image_bytes * batch // ranks.count(), device)
-    return batch
-
-
-def _least_size(train: Dataset, imgsz: int) -> float:
-    """Return the image size below which too many objects get too small to learn from."""
-    sides, labels = _box_sides(train, imgsz), train.labels[~train.crowd]
-    weight = 1 / np.bincount(labels)[labels]  # each class counts alike, as in mAP
-    small = np.quantile(np.sqrt(sides.prod(axis=1)), 0.25, weights=weight, method="inverted_cdf")
-    return max(LEAST_OBJECT_SIDE / small * imgsz, LEAST_SIZE)
-
-
-def _findable(name: str) -> str:
-    path = Path(name)
-    return str(absolute(path)) if path.is_file() or path.parent != Path() else name
-
-
-def _box_sides(dataset: Dataset, imgsz: int) -> NDArray[np.float64]:
-    """Return [M, 2]: the width and height of each box that is trained on, at `imgsz`."""
-    scales = imgsz / dataset.sizes.max(axis=1)[dataset.box_images, None]
-    return ((dataset.boxes[:, 2:] - dataset.boxes[:, :2]) * scales)[~dataset.crowd]

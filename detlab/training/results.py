@@ -8,6 +8,7 @@ from detlab.evaluation.scores import Scores
 from detlab.utils.files import read_json
 
 RESULT, CHECKPOINT, LAST, BEST = "metrics.json", "resume.safetensors", "last.safetensors", "best.safetensors"
+HISTORY, BATCH_PLOT, CURVES_PLOT = "metrics.csv", "batch.jpg", "curves.png"
 DIVERGED = "diverged.txt"  # in place of a result, in a run of a study
 
 

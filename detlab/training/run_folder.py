@@ -15,8 +15,9 @@ from detlab import __version__
 from detlab.cfg.loader import Options, differences, merge, read_options
 from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.cfg.yaml_files import write_yaml
+from detlab.evaluation.scoring import EVALUATION_FILES
 from detlab.training.plan import Plan
-from detlab.training.results import BEST, CHECKPOINT, LAST, RESULT
+from detlab.training.results import BATCH_PLOT, BEST, CHECKPOINT, CURVES_PLOT, HISTORY, LAST, RESULT
 from detlab.utils import ranks
 from detlab.utils.devices import describe
 from detlab.utils.errors import DetlabError
@@ -24,8 +25,20 @@ from detlab.utils.files import read_bytes, write_json
 from detlab.utils.folders import locked
 
 CONFIG, ENVIRONMENT = "config.yaml", "environment.json"
-WRITTEN = CONFIG, ENVIRONMENT, CHECKPOINT, RESULT, LAST, BEST, "metrics.csv", "predictions.json", "ground_truth.json"
-MAY_CHANGE = (*INCIDENTAL, "val_every", "data", "model")  # the last two may move, but not their content
+WRITTEN = (
+    "split.json",
+    CONFIG,
+    ENVIRONMENT,
+    CHECKPOINT,
+    RESULT,
+    LAST,
+    BEST,
+    HISTORY,
+    BATCH_PLOT,
+    CURVES_PLOT,
+    *EVALUATION_FILES,
+)
+MAY_CHANGE = (*INCIDENTAL, "val_every", "data", "model", "weights", "recipe")  # files may move, but not change
 
 
 @contextmanager
@@ -40,7 +53,9 @@ def _claim(folder: Path, plan: Plan, resume: bool) -> None:
     if resume and (folder / CONFIG).is_file():
         refuse_changes(folder, plan)
         return
-    present = [name for name in WRITTEN if (folder / name).exists() and not (resume and name == ENVIRONMENT)]
+    present = [
+        name for name in WRITTEN if (folder / name).exists() and not (resume and name in (ENVIRONMENT, "split.json"))
+    ]
     if present:
         advice = "Add --resume to continue that run, or give" if CONFIG in present else "Give"
         raise DetlabError(f"{folder} already holds {present[0]}, and is never overwritten. {advice} another --out.")

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from detlab.cfg.settings import ResolvedSettings
 from detlab.models.detector import Detector
+from detlab.models.losses.targets import Targets
 from detlab.training.distributed import synchronise_batch_norm
 from detlab.training.flat import FlatModel
-from detlab.training.losses.objective import DetectionObjective, Objective
-from detlab.training.losses.targets import Targets
+from detlab.training.objective import DetectionObjective, Objective
 from detlab.training.optimizers import OPTIMIZERS, Update
 from detlab.utils import ranks
 from detlab.utils.devices import PRECISIONS

@@ -123,9 +123,8 @@ class Trainer:
                 if state.finished or signal or self.checkpointer.due(epoch_ended):
                     self._save_checkpoint()
                 if signal and not state.finished:
-                    raise StoppedError(
-                        f"Stopped and saved after step {state.step:,}. {how_to_continue(self.folder)}", signal
-                    )
+                    advice = how_to_continue(self.folder, self.plan.command)
+                    raise StoppedError(f"Stopped and saved after step {state.step:,}. {advice}", signal)
             result = self._finish()
         if signals:  # too late to stop this run, but whatever was to follow it must not start
             raise StoppedError(f"Stopped, but the run in {self.folder} had finished.", signals[0])
@@ -164,9 +163,9 @@ class Trainer:
         *loss_sums, count = ranks.mean(self.step.loss_sums).tolist()
         self.step.loss_sums.zero_()
         self._refuse_divergence(state.finished and self.step.skipped.item() > self.step.updates.item())
-        metrics = {}
+        scores = None
         if state.finished or (epoch % settings.val_every == 0 and self.budget.affords_validation()):
-            metrics = self._validate(settings.imgsz if state.finished else scheduled.imgsz).metrics
+            scores = self._validate(settings.imgsz if state.finished else scheduled.imgsz)
 
         before = state.history[-1] if state.history else {"step": 0, "training_seconds": 0, "waiting_seconds": 0}
         took = state.training_seconds - before["training_seconds"]
@@ -177,8 +176,8 @@ class Trainer:
             "imgsz": scheduled.imgsz,
             "lr": scheduled.hyperparameters.lr,
             **{f"loss/{term}": total / count if count else None for term, total in losses},
-            "AP": metrics.get("AP"),
-            "AP50": metrics.get("AP50"),
+            "AP": scores and scores.mAP,
+            "AP50": scores and scores.mAP50,
             "skipped_steps": int(self.step.skipped),
             "images_per_second": (state.step - before["step"]) * settings.batch / took,
             "waiting_share": (state.waiting_seconds - before["waiting_seconds"]) / took,
@@ -197,7 +196,7 @@ class Trainer:
         detections = validator.detections(self._network())
         scores = score(validator.truth, detections)
         self.validation = detections, scores
-        if (ap := scores.metrics["AP"] or 0.0) >= self.state.best_ap:
+        if (ap := scores.mAP or 0.0) >= self.state.best_ap:
             self.state.best_ap = ap
             ranks.on_first(lambda: save_weights(self.folder / BEST, self._ema_model()))
         self.budget.validation_seconds = self.clock() - began

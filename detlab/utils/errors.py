@@ -13,14 +13,18 @@ class DivergedError(DetlabError):
 
 
 class StoppedError(DetlabError):
-    """A signal stopped the work, which was saved first. The arguments are the message and the signal's number."""
+    """A signal stopped the work, which was saved first."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, signal)  # both, so that it can be pickled
+        self.signal = signal
 
     def __str__(self) -> str:
         return self.args[0]
 
 
 def suggest(word: object, choices: Iterable[str], *, most: int = 30) -> str:
-    """The sentence that follows "unknown ...": the nearest choice if there is one, and the choices if they are few."""
+    """Write the sentence that follows "unknown ...": the nearest choice, and all choices if they are few."""
     names = {name.lower(): name for name in choices}
     nearest = get_close_matches(str(word).lower(), names, n=1)
     sentences = [f"Did you mean '{names[nearest[0]]}'?"] if nearest else []

@@ -12,7 +12,7 @@ from detlab.ablation.costs import peak_bytes
 from detlab.ablation.diagnostics import diagnose, site_shares
 from detlab.ablation.summary import CurveBand
 from detlab.ablation.work import Run, seconds_left
-from detlab.data.probes import spread_sample
+from detlab.data.dataset import spread_sample
 from detlab.training.schedule import Phase
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, register_block
+from detlab.models.blocks.registry import Channels, Fusable, Kernel, Padding, Stride, register_block
 from detlab.models.sites import ActivationFactory
 
 
@@ -16,7 +16,7 @@ def batch_norm(channels: int) -> nn.BatchNorm2d:
 
 
 @register_block("Conv")
-class Conv(nn.Module):
+class Conv(Fusable):
     """Convolution, BatchNorm and, unless it is `linear`, the activation."""
 
     def __init__(
@@ -86,7 +86,7 @@ class GhostConv(nn.Module):
         return torch.cat([y, self.cv2(y)], dim=1)
 
 
-class ParallelConvs(nn.Module):
+class ParallelConvs(Fusable):
     """The activation of a sum of linear Convs, largest kernel first, which fuse into one (RepVGG)."""
 
     def __init__(self, act: nn.Module, **branches: Conv) -> None:

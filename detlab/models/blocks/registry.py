@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 from pydantic import Field
+from torch import nn
 
 from detlab.models.registry import Factory, Registry
 
@@ -51,3 +52,10 @@ def register_block(name: str) -> Callable[[Registered], Registered]:
         return block
 
     return register
+
+
+class Fusable(nn.Module):
+    """A module that can be rewritten for inference. `Detector.fused` finds every one."""
+
+    def fuse(self) -> None:
+        """Change the module in place, keeping what it computes in evaluation mode."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,32 +10,19 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
+from detlab.cfg.loss import Loss
 from detlab.models.blocks.registry import Feature, register_block
 from detlab.models.heads.anchors import fit_anchors, mismatch, recall
-from detlab.models.heads.base import Head, cell_centres, per_cell
+from detlab.models.heads.base import Head, HeadLoss, cell_centres, per_cell
+from detlab.models.heads.predictions import AnchorPredictions, decode_offsets
 from detlab.models.heads.priors import class_rates, logit
+from detlab.models.losses.anchor_based import AnchorBasedLoss
 from detlab.utils.console import log
 
 Side = Annotated[float, Field(gt=0, le=100_000)]
 Anchors = list[list[tuple[Side, Side]]] | Annotated[int, Field(ge=1, le=32)]
 GOOD_RECALL = 0.98
 EARLY_TARGETS = 3.0  # the sum of one box's objectness targets early in training
-
-
-class AnchorPredictions(NamedTuple):
-    """Raw outputs for K anchors in each of A cells: the cells of every level, level by level and row by row."""
-
-    logits: Tensor  # [B, A, K, 5 + C] x, y, width, height, objectness, classes
-    centres: Tensor  # [A, 2] in pixels, fp32
-    strides: Tensor  # [A, 1] fp32
-    grids: tuple[tuple[int, int], ...]  # each level's rows and columns
-
-
-def decode_offsets(logits: Tensor, anchors: Tensor) -> Tensor:
-    """xyxy boxes [..., 4] in fp32, in strides from the cell's centre, from `logits` [..., 4] and `anchors` [..., 2]."""
-    shift, growth = (2 * logits.float().sigmoid()).chunk(2, dim=-1)
-    half = growth.square() * anchors.float() / 2
-    return torch.cat([shift - 1 - half, shift - 1 + half], dim=-1)
 
 
 @register_block("AnchorDetect")
@@ -78,11 +65,14 @@ class AnchorDetect(Head):
         chances = logits[..., 4:].float().sigmoid()
         return boxes.flatten(1, 2), (chances[..., :1] * chances[..., 1:]).flatten(1, 2)
 
+    def loss(self, settings: Loss) -> HeadLoss:
+        return AnchorBasedLoss(self.anchors, self.strides, self.classes, settings)
+
     @torch.no_grad()
     def adapt(
         self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int, priors: bool
     ) -> None:
-        """Also fits the anchors, if they are placeholders or too many boxes match none of them."""
+        """Set the priors, and fit the anchors if they are placeholders or too many boxes match none of them."""
         if not len(sizes):
             return
         strides = np.array(self.strides)
@@ -113,11 +103,11 @@ class AnchorDetect(Head):
         )
 
     def _biases(self) -> list[Tensor]:
-        """Views [K, 5 + C] of each level's bias."""
+        """Return views [K, 5 + C] of each level's bias."""
         return [output.get_parameter("bias").view(-1, 5 + self.classes) for output in self.m]
 
     def _in_strides(self, anchors: NDArray[np.floating]) -> Tensor:
-        """`anchors` [L, K, 2] in pixels, with the smallest given to the finest level, in that level's strides."""
+        """Give the smallest of `anchors` [L, K, 2] to the finest level, and convert pixels to each level's strides."""
         strides = np.array(self.strides)
         ordered = anchors[anchors.prod(axis=2).mean(axis=1).argsort()][strides.argsort().argsort()]
         return torch.tensor(ordered / strides[:, None, None], dtype=torch.float32)

@@ -2,50 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from detlab.cfg.loss import Loss
 from detlab.models.blocks.conv import Conv
 from detlab.models.blocks.registry import Feature, Repeats, register_block
-from detlab.models.heads.base import Head, cell_centres, per_cell
+from detlab.models.heads.base import Head, HeadLoss, cell_centres, per_cell
+from detlab.models.heads.predictions import DualPredictions, Predictions, decode_boxes
 from detlab.models.heads.priors import class_rates, distance_biases, levels_of, logit
+from detlab.models.losses.anchor_free import AnchorFreeLoss, EndToEndLoss
 from detlab.models.sites import ActivationFactory
 
 EARLY_TARGETS = 3.0, 0.6  # the sum of one box's soft class targets early in training: one-to-many, one-to-one
-
-
-class Predictions(NamedTuple):
-    """Raw outputs at A anchors: the cells of every level, level by level and row by row."""
-
-    box_logits: Tensor  # [B, A, 4, bins] the distances to the left, top, right and bottom sides, in strides
-    class_logits: Tensor  # [B, A, C]
-    centres: Tensor  # [A, 2] in pixels, fp32
-    strides: Tensor  # [A, 1] fp32
-
-
-class DualPredictions(NamedTuple):
-    """The outputs of an end-to-end head."""
-
-    one_to_many: Predictions
-    one_to_one: Predictions
-
-
-def decode_distances(box_logits: Tensor) -> Tensor:
-    """[..., 4] in fp32 from [..., 4, bins]: the mean of each side's distribution, or with one bin the output itself."""
-    if box_logits.shape[-1] == 1:
-        return box_logits.float().squeeze(-1)
-    bins = torch.arange(box_logits.shape[-1], device=box_logits.device, dtype=torch.float32)
-    return (box_logits.float().softmax(dim=-1) * bins).sum(dim=-1)
-
-
-def decode_boxes(box_logits: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-    """Boxes [..., 4] as xyxy pixels in fp32."""
-    distances = decode_distances(box_logits) * strides
-    return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=-1)
 
 
 @register_block("Detect")
@@ -113,6 +85,9 @@ class Detect(Head):
         chosen = predictions[self.nms_free] if isinstance(predictions, DualPredictions) else predictions
         return decode_boxes(chosen.box_logits, chosen.centres, chosen.strides), chosen.class_logits.float().sigmoid()
 
+    def loss(self, settings: Loss) -> HeadLoss:
+        return (EndToEndLoss if self.end_to_end else AnchorFreeLoss)(self.strides, self.bins, settings)
+
     def fuse(self) -> None:
         """Run only the branch that `decode` reads."""
         self.both_branches = False
@@ -143,7 +118,7 @@ class Detect(Head):
         return {output: torch.arange(self.classes)[None] for _, classes in self._pairs() for output in _last(classes)}
 
     def _pairs(self) -> list[tuple[nn.ModuleList, nn.ModuleList]]:
-        """The box and class branches: one-to-many, then one-to-one if there is one."""
+        """Return the box and class branches: one-to-many, then one-to-one if there is one."""
         return [(self.cv2, self.cv3), *([(self.one2one_cv2, self.one2one_cv3)] if self.end_to_end else [])]
 
 

@@ -2,17 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from detlab.models.blocks.registry import Feature
+from detlab.cfg.loss import Loss
+from detlab.models.blocks.registry import Feature, Fusable
+from detlab.models.losses.targets import Targets
+from detlab.utils.errors import DetlabError
 
 
-class Head(nn.Module, ABC):
+class HeadLoss(Protocol):
+    """Gives one number for each of its `terms`: the loss of an average image. `progress` goes from 0 to 1 over the run.
+
+    Shapes depend on those of the inputs alone, and nothing is read back to the host, so that it fits a CUDA graph.
+    """
+
+    terms: tuple[str, ...]
+
+    def __call__(self, predictions: Any, targets: Targets, progress: Tensor) -> Tensor: ...
+
+
+class Head(Fusable, ABC):
     """The last layer of a detector. It reads one feature map for each level."""
 
     nms_free = False
@@ -25,7 +39,11 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def decode(self, predictions: Any) -> tuple[Tensor, Tensor]:
-        """Dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, from what `forward` gave."""
+        """Return dense boxes [B, A, 4] as xyxy pixels and scores [B, A, C], in fp32, from what `forward` gave."""
+
+    def loss(self, settings: Loss) -> HeadLoss:
+        """Return the loss that trains this head. It is asked for once the head is on its device."""
+        raise DetlabError(f"The head {type(self).__name__} cannot be trained: give it a `loss` method.")
 
     @abstractmethod
     def adapt(
@@ -38,19 +56,19 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def outputs(self) -> list[nn.Module]:
-        """The convolutions that give the predictions."""
+        """Return the convolutions that give the predictions."""
 
     @abstractmethod
     def class_branches(self) -> list[nn.Module]:
-        """The layers that serve the class scores alone."""
+        """Return the layers that serve the class scores alone."""
 
     @abstractmethod
     def class_rows(self) -> dict[nn.Module, Tensor]:
-        """For each output with class scores, its channels [G, R]: in each of G groups, the last C are the classes."""
+        """Return the channels [G, R] of each output with class scores. In each of G groups, the last C are classes."""
 
 
 def cell_centres(features: Sequence[Tensor], strides: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """The centres [A, 2] in pixels and the strides [A, 1] of all levels' cells, in fp32 whatever the features' type."""
+    """Return the centres [A, 2] in pixels and the strides [A, 1] of all levels' cells, always in fp32."""
     levels = []
     for feature, stride in zip(features, strides, strict=True):
         rows, columns = (torch.arange(n, device=feature.device, dtype=torch.float32) + 0.5 for n in feature.shape[2:])
@@ -61,5 +79,5 @@ def cell_centres(features: Sequence[Tensor], strides: Sequence[float]) -> tuple[
 
 
 def per_cell(layers: nn.ModuleList, features: Sequence[Tensor]) -> Tensor:
-    """[B, A, channels] each level's layer on its feature map, in the order of `cell_centres`."""
+    """Return [B, A, channels]: each level's layer on its feature map, in the order of `cell_centres`."""
     return torch.cat([layer(x).permute(0, 2, 3, 1).flatten(1, 2) for layer, x in zip(layers, features, strict=True)], 1)

@@ -5,10 +5,9 @@ import torch
 
 from detlab.cfg.loader import load_settings
 from detlab.models.catalogue import build_model
-from detlab.models.heads.anchor_free import DualPredictions, Predictions
 from detlab.models.heads.base import cell_centres
-from detlab.training.losses.objective import loss_for
-from detlab.training.losses.targets import Targets
+from detlab.models.heads.predictions import DualPredictions, Predictions
+from detlab.models.losses.targets import Targets
 
 BATCH, CLASSES, HEIGHT, WIDTH, EPOCHS = 3, 5, 96, 160, 11
 
@@ -54,7 +53,7 @@ def test_values_and_gradients_equal_the_peers(pair, seed, count, epoch):
     padded = Targets(*(torch.cat([column, column.new_zeros(3, *column.shape[1:])]) for column in targets))
     predictions = DualPredictions(*ours) if head.end_to_end else ours[0]
     published = load_settings({"data": ".", "recipe": "reference"}).loss
-    our_terms = loss_for(head, published)(predictions, padded, torch.tensor(epoch / (EPOCHS - 1))) * BATCH
+    our_terms = head.loss(published)(predictions, padded, torch.tensor(epoch / (EPOCHS - 1))) * BATCH
 
     criterion = peer.init_criterion()
     for _ in range(epoch * head.end_to_end):

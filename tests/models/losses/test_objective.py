@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from detlab.cfg.loss import Loss
 from detlab.models.catalogue import build_model
 from detlab.models.detector import Detector
+from detlab.models.losses.anchor_free import distribution_focal_loss
+from detlab.models.losses.targets import Targets
 from detlab.models.spec import resolve
-from detlab.training.losses.anchor_free import distribution_focal_loss
-from detlab.training.losses.objective import DetectionObjective, loss_for
-from detlab.training.losses.targets import Targets
+from detlab.training.objective import DetectionObjective
 
 HEADS = {
     "anchor-free": {"block": "Detect", "bins": 8},
@@ -147,4 +147,4 @@ def test_a_distance_is_shared_between_its_two_bins_and_ends_just_short_of_the_la
 
 
 def test_objectness_counts_most_at_the_finest_of_three_levels():
-    assert loss_for(build_model("yolov5n").head, Loss()).balance == [4, 1, 0.4]
+    assert build_model("yolov5n").head.loss(Loss()).balance == [4, 1, 0.4]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from detlab.training.losses.targets import Targets, complete_iou
+from detlab.models.losses.targets import Targets, complete_iou
 
 PAIRS_AT_ONCE = {"cpu": 2**17}  # of a box and an anchor: what fits a CPU's cache,
 PAIRS_AT_ONCE_ELSEWHERE = 2**25  # and what fills a GPU

@@ -20,17 +20,17 @@ class Targets(NamedTuple):
 
     @classmethod
     def from_rows(cls, rows: Tensor) -> Self:
-        """From the loader's [T, 6] rows of image, label and box."""
+        """Split the loader's [T, 6] rows of image, label and box."""
         return cls(rows[:, 0].long(), rows[:, 1].long(), rows[:, 2:])
 
 
 def total_weight(weights: Tensor) -> Tensor:
-    """What a loss is divided by: the sum over the whole batch, at least 1, of which each rank takes an equal part."""
+    """Return what a loss is divided by: this rank's equal part of the whole batch's sum, which is at least 1."""
     return ranks.mean(weights.sum().float()).clamp(min=1 / ranks.count())
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """CIoU of xyxy boxes [4, ...] that broadcast: IoU, less penalties for the centres' distance and the shapes."""
+    """Return the CIoU (Zheng et al., arXiv 1911.08287) of xyxy boxes [4, ...] that broadcast."""
     left1, top1, right1, bottom1 = first
     left2, top2, right2, bottom2 = second
     width1, height1 = right1 - left1, bottom1 - top1 + EPSILON

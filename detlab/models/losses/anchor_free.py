@@ -1,21 +1,23 @@
 """The losses of the anchor-free head: CIoU and the sides' distances at the assigned anchors, and BCE everywhere."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from detlab.cfg.loss import Loss
-from detlab.models.heads.anchor_free import Detect, DualPredictions, Predictions, decode_boxes
-from detlab.training.losses.assigner import TaskAlignedAssigner
-from detlab.training.losses.targets import Targets, complete_iou, total_weight
+from detlab.models.heads.predictions import DualPredictions, Predictions, decode_boxes
+from detlab.models.losses.assigner import TaskAlignedAssigner
+from detlab.models.losses.targets import Targets, complete_iou, total_weight
 
 
 class AnchorFreeLoss:
-    def __init__(self, head: Detect, settings: Loss, one_to_one: bool = False) -> None:
+    def __init__(self, strides: Sequence[float], bins: int, settings: Loss, one_to_one: bool = False) -> None:
         self.settings = settings
-        self.terms: tuple[str, ...] = ("box", "class", "dfl" if head.bins > 1 else "l1")
+        self.terms: tuple[str, ...] = ("box", "class", "dfl" if bins > 1 else "l1")
         top_k = settings.one_to_one_top_k if one_to_one else settings.top_k
-        second_stride = sorted(head.strides)[:2][-1]
+        second_stride = sorted(strides)[:2][-1]
         self.assign = TaskAlignedAssigner(top_k, settings.alpha, settings.beta, second_stride, one_to_one)
 
     def __call__(self, predictions: Predictions, targets: Targets, progress: Tensor) -> Tensor:
@@ -45,8 +47,8 @@ class AnchorFreeLoss:
 class EndToEndLoss:
     """Both branches' losses, with the weight moving from the one-to-many branch to the one-to-one over the run."""
 
-    def __init__(self, head: Detect, settings: Loss) -> None:
-        self.one_to_many, self.one_to_one = AnchorFreeLoss(head, settings), AnchorFreeLoss(head, settings, True)
+    def __init__(self, strides: Sequence[float], bins: int, settings: Loss) -> None:
+        self.one_to_many, self.one_to_one = (AnchorFreeLoss(strides, bins, settings, each) for each in (False, True))
         self.terms = self.one_to_one.terms
         self.first_share, self.last_share = settings.one_to_many
 
@@ -57,7 +59,8 @@ class EndToEndLoss:
 
 
 def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:
-    """Cross-entropy of `logits` [..., bins] against `distances` [...], each shared between its two nearest bins."""
+    """Return the cross-entropy of `logits` [..., bins] against `distances` [...], each shared between its two nearest
+    bins (Li et al., arXiv 2006.04388)."""
     bins = torch.arange(logits.shape[-1], device=logits.device)
     shares = (1 - (distances.clamp(0, len(bins) - 1.01)[..., None] - bins).abs()).clamp(min=0)
     return -(shares * logits.log_softmax(dim=-1)).sum(dim=-1)

@@ -1,13 +1,15 @@
 """The loss of the anchor-based head: CIoU and classes at the anchors that match a box, and objectness everywhere."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from detlab.cfg.loss import Loss
-from detlab.models.heads.anchor_based import AnchorDetect, AnchorPredictions, decode_offsets
 from detlab.models.heads.anchors import MAX_RATIO
-from detlab.training.losses.targets import Targets, complete_iou, total_weight
+from detlab.models.heads.predictions import AnchorPredictions, decode_offsets
+from detlab.models.losses.targets import Targets, complete_iou, total_weight
 
 THREE_LEVELS = 4.0, 1.0, 0.4  # the weights of objectness, from the finest level
 OTHER_LEVELS = 4.0, 1.0, 0.25, 0.06, 0.02
@@ -16,10 +18,10 @@ OTHER_LEVELS = 4.0, 1.0, 0.25, 0.06, 0.02
 class AnchorBasedLoss:
     terms: tuple[str, ...] = ("box", "class", "objectness")
 
-    def __init__(self, head: AnchorDetect, settings: Loss) -> None:
-        self.head, self.settings = head, settings
-        weights = THREE_LEVELS if len(head.strides) == 3 else OTHER_LEVELS
-        self.balance = [weights[min(sorted(head.strides).index(stride), len(weights) - 1)] for stride in head.strides]
+    def __init__(self, anchors: Tensor, strides: Sequence[float], classes: int, settings: Loss) -> None:
+        self.anchors, self.strides, self.classes, self.settings = anchors, strides, classes, settings
+        weights = THREE_LEVELS if len(strides) == 3 else OTHER_LEVELS
+        self.balance = [weights[min(sorted(strides).index(stride), len(weights) - 1)] for stride in strides]
 
     def __call__(self, predictions: AnchorPredictions, targets: Targets, progress: Tensor) -> Tensor:
         grids, gains = predictions.grids, self.settings
@@ -28,13 +30,13 @@ class AnchorBasedLoss:
         box, classes, objectness = torch.stack(terms).sum(dim=0) * 3 / len(levels)
 
         # The gains were tuned for three levels, 80 classes and 640 px.
-        area = grids[0][0] * grids[0][1] * (self.head.strides[0] / 640) ** 2
-        class_gain = gains.anchor_cls * self.head.classes / 80
+        area = grids[0][0] * grids[0][1] * (self.strides[0] / 640) ** 2
+        class_gain = gains.anchor_cls * self.classes / 80
         return torch.stack([gains.anchor_box * box, class_gain * classes, gains.objectness * area * objectness])
 
     def _level(self, index: int, logits: Tensor, grid: tuple[int, int], targets: Targets) -> Tensor:
-        """The three terms of one level's `logits` [B, cells, K, 5 + C]. Each box has 3 × K candidates."""
-        anchors, boxes = self.head.anchors[index].float(), targets.boxes / self.head.strides[index]
+        """Return the three terms of one level's `logits` [B, cells, K, 5 + C]. Each box has 3 × K candidates."""
+        anchors, boxes = self.anchors[index].float(), targets.boxes / self.strides[index]
         ratios = (boxes[:, None, 2:] - boxes[:, None, :2]) / anchors
         fits = ((ratios < MAX_RATIO) & (ratios > 1 / MAX_RATIO)).all(dim=-1)  # [T, K]; padding fits none
         cells, usable = _nearest_cells((boxes[:, :2] + boxes[:, 2:]) / 2, grid)
@@ -47,7 +49,7 @@ class AnchorBasedLoss:
 
         # BCE(logit, target) is softplus(logit) − target·logit, so no one-hot targets are needed.
         wanted = chosen.gather(-1, (5 + targets.labels)[:, None, None, None].expand(*matched.shape, 1)).squeeze(-1)
-        classes = (F.softplus(chosen[..., 5:]).sum(dim=-1) - wanted) / self.head.classes
+        classes = (F.softplus(chosen[..., 5:]).sum(dim=-1) - wanted) / self.classes
 
         objectness = logits[..., 4].flatten(0, 1).float()
         quality = (overlap.detach().clamp(min=0) * matched).flatten(0, 1)
@@ -59,7 +61,7 @@ class AnchorBasedLoss:
 
 
 def _nearest_cells(centres: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The x and y [T, 3, 2] of each centre's own cell and of its nearer neighbours across and down.
+    """Return the x and y [T, 3, 2] of each centre's own cell and of its nearer neighbours across and down.
 
     Also whether each is usable [T, 3]: a neighbour is not if it lies outside, or if the centre is midway.
     """
