@@ -67,7 +67,9 @@ class LabelFinder:
             if "" in distinct or len(distinct) < len(files.label_files):
                 files.findings += self._mispaired(files, finders)
             present = sum(len(self.tree.names(folder, self.kind.suffix)) for folder in files.label_folders)
-            if present > len(distinct - {""}) and not any(map(is_file, files.entries)):  # a list may pick only some
+            if present > len(distinct) - ("" in distinct) and not any(
+                map(is_file, files.entries)
+            ):  # a list may pick only some
                 files.findings += self._strays(files, {id(found): found for found in used}.values())
 
     def _label_folder(self, folder: str) -> LabelFolder:
@@ -102,7 +104,7 @@ class LabelFinder:
     def _labels_in(self, path: str, folder: str) -> dict[str, str]:
         """`a.jpg` takes `a.txt`, or failing that `A.txt` or `a.jpg.txt`, unless another image has it."""
         exact, images = self._by_stem(path, False), self.tree.image_names(folder)
-        labels = {name: label for name in images if (label := exact.get(stem(name)))} if exact else {}
+        labels = {name: label for name in images if (label := exact.get(name.rpartition(".")[0]))} if exact else {}
         if len(labels) < min(len(images), len(exact)):
             folded, taken = self._by_stem(path, True), set(labels.values())
             rest = {name: folded.get(fold(stem(name)), folded.get(fold(name))) for name in images if name not in labels}
@@ -110,7 +112,8 @@ class LabelFinder:
         return labels
 
     def _index(self, path: str, folded: bool) -> dict[str, str]:
-        return {fold(stem(name)) if folded else stem(name): name for name in self.tree.names(path, self.kind.suffix)}
+        names, end = self.tree.names(path, self.kind.suffix), -len(self.kind.suffix)
+        return {fold(name[:end]) if folded else name[:end]: name for name in names}
 
     def _class_files(self, folders: set[str]) -> list[str]:
         """The lists of classes that are nearest to the labels. labelImg writes one into each folder."""

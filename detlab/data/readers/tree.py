@@ -4,15 +4,13 @@ Paths are absolute strings with forward slashes, since `Path` objects for every 
 """
 # ruff: noqa: PTH110, PTH113, PTH117, PTH123
 
-import fnmatch
 import functools
 import os
 import posixpath
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from detlab.data.images import IMAGE_SUFFIXES
@@ -78,16 +76,22 @@ class Tree:
         return [f"{folder}/{name}" for name in self.listing(folder).folders if fold(name) in names]
 
     def names(self, folder: str, *suffixes: str) -> list[str]:
-        files = self.listing(folder).files
-        return sorted(chain.from_iterable(files.get(ending, ()) for ending in suffixes))
+        """The sorted names of a folder's files with these suffixes, in a list that must not be changed."""
+        groups = list(filter(None, map(self.listing(folder).files.get, suffixes)))
+        return groups[0] if len(groups) == 1 else sorted(chain.from_iterable(groups))
 
     def images(self, folder: str) -> list[str]:
         return [f"{folder}/{name}" for name in self.image_names(folder)]
 
     def matching(self, folders: Iterable[str], pattern: str) -> list[str]:
-        """The folders' files whose names fit a pattern such as `*.names`, in any case."""
-        fits = re.compile(fnmatch.translate(pattern), re.IGNORECASE).match
-        return [f"{f}/{name}" for f in sorted(folders) for name in filter(fits, self.names(f, suffix(pattern)))]
+        """The folders' files of this name in any case, or of this suffix for a pattern such as `*.names`."""
+        length, any_name = len(pattern), pattern.startswith("*")
+        return [
+            f"{folder}/{name}"
+            for folder in sorted(folders)
+            for name in self.names(folder, suffix(pattern))
+            if any_name or (len(name) == length and name.lower() == pattern)
+        ]
 
     def files(self, folder: str, *suffixes: str) -> list[str]:
         return [join(folder, name) for name in self.names(folder, *suffixes)]
@@ -128,9 +132,11 @@ def _list(folder: str) -> Listing:
     if "pictures" not in folders and "predictions.json" not in files and {*map(fold, folders)} & {*IMAGE_FOLDERS}:
         made.discard("labels")  # the mark has strayed into a dataset, since nothing else of `predict` is here
     folders = [name for name in folders if name.lower() not in made]
-    by_suffix = defaultdict(list)
-    for name in sorted(files):
-        by_suffix[suffix(name)].append(name)
+    by_suffix: dict[str, list[str]] = defaultdict(list)
+    # Copying the names lays them out in memory in their sorted order, which speeds up every later pass over them.
+    files = "/".join(sorted(files)).split("/") if files else []
+    for ending, run in groupby(files, lambda name: name[name.rfind(".") :]):
+        by_suffix[suffix(ending)] += run
     return Listing(sorted(folders), dict(by_suffix), made)
 
 

@@ -100,6 +100,6 @@ def all_formats() -> list[type[Format]]:
 
 def image_ids(images: Sequence[str]) -> Sequence[Id]:
     """Ids for images that have none: their names where all are distinct numbers, as COCO's are, or else 1, 2, ..."""
-    stems = (image[image.rfind("/") + 1 : image.rfind(".")] for image in images)
+    stems = (image.rpartition("/")[2].rpartition(".")[0] for image in images)
     numbers = [int(name) for name in takewhile(str.isdecimal, stems) if len(name) < 16]
     return numbers if len(set(numbers)) == len(images) else range(1, len(images) + 1)
