@@ -28,7 +28,7 @@ def read_data(
     With `skip_bad`, images that are damaged or have a faulty label are left out instead. With `allow_overlap`, the
     validation images may all be training images.
     """
-    reading = DataReading(find_layout(Path(source)), splits, allow_overlap)
+    reading = DataReading(find_layout(Path(source), splits), splits, allow_overlap)
     if reading.absent:
         raise DetlabError("\n".join(dict.fromkeys(reading.absent.values())))
     problems = [

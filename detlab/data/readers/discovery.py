@@ -39,14 +39,15 @@ from detlab.utils.files import absolute
 ENOUGH_COVERAGE = 0.5
 
 
-def find_layout(source: Path) -> Layout:
+def find_layout(source: Path, wanted: Collection[str] = SPLITS) -> Layout:
+    """The layout of a folder or file. To save time, splits that are not `wanted` may be left without label files."""
     tree, path = Tree(), absolute(source).as_posix()
     if not os.path.exists(path):  # noqa: PTH110
         name, advice = stem(source.name), "Give a dataset's folder or its YAML."
         if name in shipped("datasets"):
             advice += f" To download it, run `detlab check --data {name} --download {name}`."
         raise DetlabError(f"{source}: no such folder or file. {advice}")
-    return _Search(_starting_point(path, tree), tree).layout()
+    return _Search(_starting_point(path, tree), tree).layout(wanted)
 
 
 def dataset_images_around(folder: Path) -> Path | None:
@@ -132,7 +133,7 @@ class _Search:
         }
         self.annotation_files = functools.cache(self._annotation_files)
 
-    def layout(self) -> Layout:
+    def layout(self, wanted: Collection[str]) -> Layout:
         given = bool(self.config.entries or self.broken)
         splits = self._open(self.config.entries if given else self._lists())
         if given and not splits:
@@ -142,7 +143,10 @@ class _Search:
         kind = self._format(splits)
         if kind in self.finders:
             splits = splits if given else self._with_folders(splits, self.finders[kind])
-            self.finders[kind].pair(splits.values(), self.finders.values())
+            finder = self.finders[kind]
+            needs_all = not finder.kind.numbered or "val" not in splits  # for the class names, or for the hold-out
+            for files in (files for files in splits.values() if needs_all or files.name in wanted):
+                finder.pair(files, splits.values(), self.finders.values())
         else:
             splits = self._with_annotation_files(splits if given else {}, kind)
         splits = {name: splits[name] for name in SPLITS if name in splits and name not in self.broken}

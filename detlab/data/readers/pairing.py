@@ -51,26 +51,21 @@ class LabelFinder:
     def expected(self, image: str) -> str:
         return f"{self.of(parent(image)).path}/{stem(base_name(image))}{self.kind.suffix}"
 
-    def pair(self, splits: Collection[SplitFiles], finders: Collection["LabelFinder"]) -> None:
-        """Give the splits their label and class files, and a finding for each file that has no partner or two."""
-        used: list[LabelFolder] = []
-        for files in splits:
-            first = len(used)
-            for folder, names in _by_folder(files.images):
-                used.append(self.of(folder))
-                path, labels = used[-1]
-                files.label_files += [f"{path}/{name}" if name else "" for name in map(labels.get, names)]
-            files.label_folders = list(dict.fromkeys(path for path, _ in used[first:]))
-            files.class_files = self._class_files({*files.label_folders} if self.kind.numbered else {self.root})
-        for files in splits:
-            distinct = set(files.label_files)
-            if "" in distinct or len(distinct) < len(files.label_files):
-                files.findings += self._mispaired(files, finders)
-            present = sum(len(self.tree.names(folder, self.kind.suffix)) for folder in files.label_folders)
-            if present > len(distinct) - ("" in distinct) and not any(
-                map(is_file, files.entries)
-            ):  # a list may pick only some
-                files.findings += self._strays(files, {id(found): found for found in used}.values())
+    def pair(self, files: SplitFiles, splits: Collection[SplitFiles], finders: Collection["LabelFinder"]) -> None:
+        """Give one of the splits its label and class files, and a finding for each file with no partner or two."""
+        folders: dict[str, None] = {}
+        for folder, names in _by_folder(files.images):
+            path, labels = self.of(folder)
+            folders[path] = None
+            files.label_files += [f"{path}/{name}" if name else "" for name in map(labels.get, names)]
+        files.label_folders = list(folders)
+        files.class_files = self._class_files({*folders} if self.kind.numbered else {self.root})
+        distinct = set(files.label_files)
+        if "" in distinct or len(distinct) < len(files.label_files):
+            files.findings += self._mispaired(files, finders)
+        present = sum(len(self.tree.names(folder, self.kind.suffix)) for folder in folders)
+        if present > len(distinct) - ("" in distinct) and not any(map(is_file, files.entries)):  # a list picks some
+            files.findings += self._strays(files, splits)
 
     def _label_folder(self, folder: str) -> LabelFolder:
         """Of the places where a folder's labels may be, the first that labels most of its images."""
@@ -138,8 +133,9 @@ class LabelFinder:
                 yield Finding(index, Problem("repeated_images", image, None, cause))
             users.setdefault(file, image)
 
-    def _strays(self, files: SplitFiles, used: Collection[LabelFolder]) -> Iterator[Finding]:
+    def _strays(self, files: SplitFiles, splits: Collection[SplitFiles]) -> Iterator[Finding]:
         """Label files that belong to no image of any split."""
+        used = map(self.of, {folder for split in splits for folder, _ in _by_folder(split.images)})
         taken = {f"{path}/{name}" for path, labels in used for name in labels.values()}
         folders = {*map(parent, files.images)}
         unread = {stem(base_name(file)): file for f in folders for file in self.tree.files(f, *UNREAD_IMAGES)}
