@@ -2,6 +2,7 @@
 
 import copy
 import math
+import shlex
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from detlab.cfg.settings import Settings
 from detlab.deploy.alignment import align
 from detlab.deploy.distillation import Distillation
 from detlab.deploy.latency import latencies
-from detlab.deploy.pictures import read_picture, some_files
+from detlab.deploy.sources import read_picture, some_files
 from detlab.evaluation.inference import TorchNetwork, letterbox
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score, write_evaluation
@@ -40,7 +41,7 @@ Stage = Literal["original", "changed", "aligned", "distilled"]
 
 @dataclass(frozen=True, kw_only=True)
 class SwapResult(Scores):
-    """The figures are those of `weights`."""
+    """The outcome of a swap. Its scores are those of `weights`."""
 
     weights: Path
     kept: Stage  # the best after the change
@@ -54,7 +55,7 @@ class SwapResult(Scores):
 
 @dataclass(frozen=True, eq=False)
 class SwapPlan(Plan):
-    """Its model has the weights of `original`, under the new activations."""
+    """The plan of a swap, whose model has the weights of `original`, under the new activations."""
 
     original: Detector
 
@@ -83,7 +84,7 @@ def plan_swap(settings: Settings) -> SwapPlan:
 
 
 def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> SwapResult:
-    """All that needs no distilled weights comes first, so that a time budget can be spent to its end."""
+    """Run the stages. All that needs no distilled weights comes first, so that distilling can use up the time."""
     settings = plan.settings
     imgsz, validation = int(settings.imgsz), plan.data.splits["val"]
     with run_folder.opened(folder, plan, resume=resume), working_on(plan.device, int(settings.threads)):
@@ -98,7 +99,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
         for stage, network in networks.items():
             found[stage] = validator.detections(network)
             scores[stage] = score(validator.truth, found[stage])
-            log.info(f"{stage.capitalize()}: AP {100 * _ap(scores[stage]):.1f}")
+            log.info(f"{stage.capitalize()}: mAP50-95 {100 * _ap(scores[stage]):.1f}")
 
     start: Stage = "aligned" if _ap(scores["aligned"]) >= _ap(scores["changed"]) else "changed"
     trained = _distil(replace(plan, model=models[start]), folder, started)
@@ -143,14 +144,15 @@ def _aligned(plan: SwapPlan) -> Detector:
 
 
 def _distil(plan: SwapPlan, folder: Path, started: float) -> TrainResult | None:
-    """None if it diverges."""
+    """Train the model to match the original, and return None if that diverges."""
     try:
         return fit(plan, folder, resume=True, started=started, objective=partial(Distillation, original=plan.original))
     except DivergedError as error:
         log.warning(str(error))
         return None
     except StoppedError as error:
-        raise StoppedError(str(error).replace("detlab train", "detlab swap", 1), error.args[1]) from None
+        command = f"detlab swap --resume --out {shlex.quote(str(folder))}"
+        raise StoppedError(f"Stopped. To continue from the last save: {command}", error.args[1]) from None
 
 
 def _ap(scores: Scores) -> float:

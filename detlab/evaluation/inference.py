@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,11 +23,12 @@ from detlab.data.pool import GREY
 from detlab.evaluation.postprocess import Found, Thresholds, load_nms, select
 from detlab.models.accelerated import AcceleratedDetector, above
 from detlab.models.detector import Detector
-from detlab.utils.devices import PRECISIONS
+from detlab.utils.devices import PRECISIONS, exact_fp32
 from detlab.utils.errors import DetlabError
 
 Job = TypeVar("Job")
 MOST_RUNNERS = 8  # on a CPU; more would wait for Python's lock
+MOST_PIXELS = MOST_RUNNERS * 640**2  # in all of their batches together, which bounds the memory
 # cuDNN takes far longer to plan for a new shape than to run it. So a batch on a GPU is filled up to the full size,
 # which leaves one plan for each shape, and one that holds less than this share of it runs on PyTorch's own kernels.
 LEAST_SHARE_FOR_CUDNN = 0.25
@@ -96,12 +97,13 @@ def detect(
     thresholds: Thresholds,
     *,
     count: int | None,
+    imgsz: int,
     batch: int,
     workers: int,
     window: int = 1,
     on_error: Callable[[DetlabError], None] | None = None,
 ) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
-    """Each job with its image's size and detections, in order. One that cannot be read goes to `on_error`, if given.
+    """Yield each job with its image's size and detections, in order. An unreadable one goes to `on_error`, if any.
 
     A picture waits for others of its shape for at most `window` batches. `count` is about the number of jobs, or
     None for a live source, which is read only two batches ahead. No batch, and so no result, depends on timing.
@@ -109,7 +111,7 @@ def detect(
     live = count is None
     batch = min(batch, count or batch)
     gpu, filling = network.device.type == "cuda", dict[tuple[int, int], _Batch]()
-    batches = math.ceil((count or 1) / batch)
+    at_once = min(math.ceil((count or 1) / batch), MOST_RUNNERS, MOST_PIXELS // (batch * imgsz**2))
     stream = torch.cuda.current_stream(network.device) if gpu else None
     running: deque[Future[list[Found]]] = deque()
     load_nms()
@@ -146,9 +148,9 @@ def detect(
             yield entry
 
     with ExitStack() as stack:
-        stack.enter_context(_naming_memory_errors(network.device, batch))
+        stack.enter_context(naming_memory_errors(network.device, batch))
         decoders = stack.enter_context(ThreadPoolExecutor(workers))
-        runner, runners = stack.enter_context(_runners(network, batches))
+        runner, runners = stack.enter_context(_runners(network, at_once))
         stack.callback(lambda: wait([future for future in running if not future.cancel()]))
         stack.callback(decoders.shutdown, cancel_futures=True)
         for job, size, group, row in _ahead(started(), 0 if live else 2 * runners * batch):
@@ -165,22 +167,19 @@ def gpu_runner(device: torch.device) -> Executor:
 @contextmanager
 def exact_kernels(*, cudnn: bool = True) -> Iterator[None]:
     """Inside, fp32 on a GPU is not rounded to TF32, and cuDNN does not time its kernels on each new shape."""
-    backends: Any = torch.backends
-    settings = [
-        (backends.cudnn.conv, "fp32_precision", "ieee"),
-        (backends.cuda.matmul, "fp32_precision", "ieee"),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "enabled", cudnn and backends.cudnn.enabled),
-    ]
-    with ExitStack() as stack:
-        for owner, name, value in settings:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
+    flags = torch.backends.cudnn
+    before = flags.benchmark, flags.enabled
+    flags.benchmark, flags.enabled = False, cudnn and flags.enabled
+    try:
+        with exact_fp32():
+            yield
+    finally:
+        flags.benchmark, flags.enabled = before
 
 
 @contextmanager
-def _naming_memory_errors(device: torch.device, batch: int) -> Iterator[None]:
+def naming_memory_errors(device: torch.device, batch: int = 1) -> Iterator[None]:
+    """Turn a lack of memory into a message with a remedy."""
     try:
         yield
     except Exception as error:
@@ -192,13 +191,13 @@ def _naming_memory_errors(device: torch.device, batch: int) -> Iterator[None]:
 
 
 @contextmanager
-def _runners(network: Network, batches: int) -> Iterator[tuple[Executor, int]]:
+def _runners(network: Network, at_once: int) -> Iterator[tuple[Executor, int]]:
     """Threads to run batches on, and their number. A batch on each core is faster than all cores on one batch."""
     if network.device.type == "cuda":
         yield gpu_runner(network.device), 1
         return
     cores = torch.get_num_threads()
-    most = min(batches, MOST_RUNNERS) if isinstance(network, TorchNetwork) else 1  # ONNX Runtime has its own threads
+    most = at_once if isinstance(network, TorchNetwork) else 1  # ONNX Runtime has its own threads
     threads = math.ceil(cores / max(most, 1))
 
     def take_threads() -> None:
@@ -231,7 +230,8 @@ def _run(
         images = _as_images(canvases, network.device)
         if stream is not None and planned and count < batch:
             full = torch.cat([images, images.new_zeros(batch - count, *images.shape[1:])])
-            candidates = above(*(output[:count] for output in network(full)), thresholds.conf)
+            boxes, scores = network(full)
+            candidates = above(boxes[:count], scores[:count], thresholds.conf)
         elif isinstance(network, TorchNetwork):
             candidates = network.model.candidates(images, thresholds.conf)
         else:
@@ -258,7 +258,7 @@ def _as_images(canvases: Tensor, device: torch.device) -> Tensor:
 
 
 def _ahead(items: Iterable[Job], count: int) -> Iterator[Job]:
-    """The same items, each given out only once `count` later ones have been taken from `items`."""
+    """Yield each item only once `count` later ones have been taken from `items`."""
     held: deque[Job] = deque()
     for item in items:
         held.append(item)

@@ -33,7 +33,7 @@ def above(boxes: Tensor, scores: Tensor, conf: float) -> Candidates:
 
 
 class AcceleratedDetector:
-    """BatchNorm is folded, activations run in place, and convolutions run in `dtype`.
+    """A detector whose BatchNorms are folded, whose activations run in place, and whose convolutions are `dtype`.
 
     The last convolutions and the decoding stay in fp32, since half precision would round boxes and scores visibly.
     """
@@ -58,7 +58,7 @@ class AcceleratedDetector:
                 if module in exact:
                     _run_in_fp32(module)
                 else:
-                    module.weight.data = module.weight.to(dtype)  # once, where autocast would do so for every batch
+                    module.to(dtype)  # once, where autocast would do so for every batch
         self.body.model[-1] = nn.Identity()  # so that the body gives the head's feature maps
 
     def dense(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,8 @@ def one_dnn_forward(block: Conv, dtype: torch.dtype) -> Callable[[Tensor], Tenso
     The bias and the activation then meet the sums while those are still fp32, which is faster and more exact.
     """
     conv, activation = block.conv, ONE_DNN_ACTIVATIONS.get(type(_function_of(block)), "none")
-    arguments = conv.weight.to(dtype), conv.bias, conv.padding, conv.stride, conv.dilation, conv.groups, activation
+    weight, bias = conv.weight.to(dtype), cast(Tensor, conv.bias).clone()  # which stays fp32 when `conv` is cast
+    arguments = weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups, activation
 
     def forward(x: Tensor) -> Tensor:
         y = torch.ops.mkldnn._convolution_pointwise(x.to(dtype), *arguments, [], "")
@@ -133,7 +134,7 @@ def _sparse_branches(head: nn.Module) -> tuple[nn.ModuleList, nn.ModuleList] | N
 
 
 def _branch_at(layers: Any, features: Tensor, mask: Tensor) -> Tensor:
-    """[K, out] what two 3×3 Convs and a 1×1 convolution give for `features` at the K cells of `mask` [B, H, W]."""
+    """Run two 3×3 Convs and a 1×1 convolution only at the K cells of `mask` [B, H, W], which gives [K, out]."""
     first, second, last = layers
     neighbours = F.max_pool2d(mask.float(), 3, stride=1, padding=1).bool()
     hidden = torch.zeros(*mask.shape, first.conv.out_channels)
@@ -142,7 +143,7 @@ def _branch_at(layers: Any, features: Tensor, mask: Tensor) -> Tensor:
 
 
 def _conv_at(block: Conv, features: Tensor, mask: Tensor) -> Tensor:
-    """[K, out] in fp32: a fused 3×3 Conv on `features` [B, H, W, C], as a matrix product with K patches."""
+    """Run a fused 3×3 Conv on K patches of `features` [B, H, W, C] as a matrix product, giving fp32 [K, out]."""
     patches = F.pad(features, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)[mask]
     weight = block.conv.weight.permute(0, 2, 3, 1).flatten(1)
     return block.act(F.linear(patches.flatten(1).float(), weight, block.conv.bias))
