@@ -48,8 +48,8 @@ class Augment(Schema):
     """Rotate by ± this."""
     shear: float = Field(default=0.0, ge=0, lt=45)
     """Shear by ± this many degrees."""
-    flip_horizontal: Fraction = 0.5
-    """The chance of swapping left and right."""
+    flip_horizontal: Fraction | Auto = "auto"
+    """The chance of swapping left and right. `auto` is 0.5, or 0 if two classes are each other's mirror images."""
     flip_vertical: Fraction = 0.0
     """The chance of swapping top and bottom."""
     hue: Fraction = 0.015
@@ -62,10 +62,10 @@ class Augment(Schema):
     """Transforms for each source image, as in `[{Blur: {p: 0.1}}]`."""
 
     def at_strength(self, strength: float = 1) -> Self:
-        """Replace each `auto` by this share of its full amount."""
+        """Replace each `auto` by its usual amount, of which the zoom and the colour changes take this share."""
         full = {"scale": 0.5, "saturation": 0.7, "value": 0.4}
-        chosen = {name: round(amount * strength, 3) for name, amount in full.items() if getattr(self, name) == "auto"}
-        return self.model_copy(update=chosen)
+        chosen = {name: round(amount * strength, 3) for name, amount in full.items()} | {"flip_horizontal": 0.5}
+        return self.model_copy(update={name: value for name, value in chosen.items() if getattr(self, name) == "auto"})
 
 
 class Settings(Schema):

@@ -95,5 +95,5 @@ def _show_tolerated(result: "Inspection") -> None:
         lines = [str(problem) for problem in group[:MOST_OF_A_KIND]]
         if len(group) > MOST_OF_A_KIND:
             lines.append(f"... --json gives all {len(group):,}")
-        heading = TOLERATED.get(kind, "Outside what training reads")
+        heading = (TOLERATED | {"too_small_boxes": "Too small to learn"}).get(kind, "Outside what training reads")
         output.print(f"{heading}: {len(group):,}", *lines, sep="\n  ", end="\n\n", soft_wrap=True)

@@ -20,6 +20,7 @@ from detlab.data.readers.layout import Layout
 from detlab.data.readers.naming import SPLITS
 from detlab.data.readers.reading import DataReading, printable
 from detlab.data.readers.tree import read_start
+from detlab.data.visibility import LostBoxes
 from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute, atomic, write_json
@@ -78,6 +79,10 @@ def inspect_data(
         problem if problem.split in trained_on else replace(problem, stops=False)
         for problem in (*_absences(reading), *reading.problems)
     ]
+    counts = reading.counts
+    if "train" in reading.splits and (lost := LostBoxes(reading.splits["train"], imgsz)).count:
+        problems.append(Problem("too_small_boxes", printable(reading.root), None, lost.message, "train", lost.are_most))
+        counts = counts | {"too_small_boxes": lost.count}
     written = [_save_yaml(reading, absolute(save_yaml))] if save_yaml else []
     written += _save_coco(reading, Path(save_coco)) if save_coco else []
     written += _save_sheets(reading.splits, Path(out)) if out else []
@@ -97,7 +102,7 @@ def inspect_data(
         splits={split: _summarise(dataset, imgsz) for split, dataset in reading.splits.items()},
         problems=sorted(problems, key=lambda problem: not problem.stops),
         stops_training=any(problem.stops for problem in problems),
-        counts=reading.counts,
+        counts=counts,
         notes=reading.notes,
         written=written,
     )

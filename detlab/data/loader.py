@@ -88,7 +88,8 @@ class Loader:
         self._decode_on_device = decode_on_device and not self._extra
         self._resident = fits_device(len(dataset), imgsz, device) and not self._extra
         self._resident &= not (short_waits and self._blocks > 1)
-        self._host_keeps = fits_device(len(dataset), imgsz, torch.device("cpu")) and not self._resident
+        host_bytes = 3 * dataset.sizes.prod(axis=1).sum() if self._extra else pool_bytes(len(dataset), imgsz)
+        self._host_keeps = host_bytes <= cache_budget(torch.device("cpu")) and not self._resident
         self._render = Compiled(render, "Augmentation") if compiled else render
         self._pools: dict[_PoolKey, Future[Pool]] = {}
         self._ahead = ThreadPoolExecutor(1)
@@ -169,11 +170,12 @@ class Loader:
         images = np.arange(len(self.dataset)) if self._resident else self._images_shown(key)
         if self._decode_on_device:
             return Pool.from_jpegs(images, self.dataset, key.size, self.device)
-        epoch, read = key.block // self._blocks, self._reader(key.size)
+        epoch, read = key.block // self._blocks, self._reader(None if self._extra else key.size)
 
         def transformed(image: int) -> Sample:
-            seed = derive_seed(self.seed, "extra", epoch, image)
-            return self._extra(read(image), key.size, seed) if self._extra else read(image)
+            if not self._extra:
+                return read(image)
+            return self._extra(read(image), key.size, derive_seed(self.seed, "extra", epoch, image))
 
         return Pool.from_host(images, transformed, key.size, self.device, self.workers)
 
@@ -182,6 +184,6 @@ class Loader:
         scenes = [draws.scenes for draws in batches] + [draws.mixup[0] for draws in batches if draws.mixup]
         return np.setdiff1d(np.concatenate([each.images for each in scenes]), [NO_IMAGE])
 
-    def _reader_at(self, size: int) -> Callable[[int], Sample]:
+    def _reader_at(self, size: int | None) -> Callable[[int], Sample]:
         read = functools.partial(read_sample, self.dataset, size=size)
         return functools.cache(read) if self._host_keeps else read

@@ -31,8 +31,8 @@ class Sample(NamedTuple):
     labels: NDArray[np.int64]  # [K]
 
 
-def read_sample(dataset: Dataset, image: int, size: int) -> Sample:
-    """Read an image with its long side at `size`, and the boxes to train on."""
+def read_sample(dataset: Dataset, image: int, size: int | None) -> Sample:
+    """Read an image, with its long side at `size` if that is given, and the boxes to train on."""
     pixels = read_image(dataset.path(image), size)
     return Sample(pixels, *_boxes_at(dataset, image, pixels.shape[1::-1]))
 

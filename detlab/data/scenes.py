@@ -11,13 +11,10 @@ from numpy.typing import NDArray
 
 from detlab.cfg.settings import Augment
 from detlab.data.pool import NO_IMAGE, Pool
+from detlab.data.visibility import still_visible
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-
-LEAST_SIDE = 2  # a box is kept if it is larger than this many pixels,
-LEAST_AREA = 0.1  # shows more than this share of its area,
-MOST_ASPECT = 100  # and is not a sliver
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +69,7 @@ def draw_scenes(
     angle = np.radians(augment.degrees) * random.uniform(-1, 1, (count, 1, 1))
     turn = np.cos(angle) * np.eye(2) + np.sin(angle) * np.array([[0, -1], [1, 0]])
     shear = np.eye(2) + np.tan(np.radians(augment.shear) * random.uniform(-1, 1, (count, 2, 2))) * (1 - np.eye(2))
-    flip = np.where(random.random((count, 2)) < (augment.flip_horizontal, augment.flip_vertical), -1, 1)
+    flip = np.where(random.random((count, 2)) < (float(augment.flip_horizontal), augment.flip_vertical), -1, 1)
     centres = size * (0.5 + augment.translate * random.uniform(-1, 1, (count, 2)))
     return SceneDraws(tiles, mosaic, shifts, flip[..., None] * (shear @ turn) * zoom, centres)
 
@@ -91,12 +88,7 @@ def scene_targets(scenes: Scenes, pool: Pool, size: int) -> Floats:
     corners = corners @ maps[:, :2, :2].mT + maps[:, None, :2, 2]
     whole = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     boxes = whole.clip(0, size)
-
-    sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
-    shortest, longest = sides.min(axis=1), sides.max(axis=1)
-    visible = sides.prod(axis=1) > LEAST_AREA * whole_sides.prod(axis=1)
-    kept = visible & (shortest > LEAST_SIDE) & (longest < MOST_ASPECT * shortest)
-    return np.column_stack([owners, pool.labels[rows], boxes])[kept]
+    return np.column_stack([owners, pool.labels[rows], boxes])[still_visible(whole, boxes)]
 
 
 def _tile_places(tiles_a_side: int) -> Integers:

@@ -1,24 +1,27 @@
 """What each `auto` setting comes to, given the data, the model and the machine."""
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from loky import cpu_count
 
-from detlab.cfg.settings import ResolvedSettings, Settings
+from detlab.cfg.settings import Augment, ResolvedSettings, Settings
 from detlab.cfg.shipped import shipped
 from detlab.cfg.units import seconds
 from detlab.data.dataset import Dataset
+from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.loader import fits_device
+from detlab.data.mirroring import mirror_pairs
 from detlab.data.readers import Data
+from detlab.data.visibility import LostBoxes, box_sides
 from detlab.models.detector import Detector
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
 from detlab.training.schedule import Phase, scaled_to_length
 from detlab.utils import ranks
+from detlab.utils.console import log
 from detlab.utils.devices import choose_precision
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute
@@ -55,9 +58,9 @@ def resolve(
         area = np.diff([0, *(phase.until for phase in phases)]) @ [(phase.size / imgsz) ** 2 for phase in phases]
         gpu_seconds = float(area) * total_steps * batch / ranks.count() * image_bytes / ACTIVATION_BYTES_A_SECOND
     gpu_appetite = ACTIVATION_BYTES_A_SECOND / SAVED_BY_COMPILING / image_bytes * ranks.on_this_machine()
-    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * (os.cpu_count() or 1)
+    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * cpu_count()
 
-    automatic = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
+    automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
         "imgsz": imgsz,
         "batch": batch,
         "amp": amp,
@@ -73,13 +76,33 @@ def resolve(
     values: dict[str, Any] = {
         name: automatic[name] if value == "auto" and name in automatic else value for name, value in settings
     }
-    values |= {"augment": automatic["augment"], "epochs": epochs}
+    values |= {
+        "augment": _without_harmful_flips(automatic["augment"], settings, data.splits["train"]),
+        "epochs": epochs,
+    }
     values |= {"batches_per_epoch": batches_per_epoch, "total_steps": total_steps}
     values |= {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
     values |= {"model": model_name and _findable(model_name)}
     if settings.recipe not in shipped("recipes"):
         values["recipe"] = _findable(settings.recipe)
-    return ResolvedSettings(**values)
+    resolved = ResolvedSettings(**values)
+    if (lost := lost_boxes(resolved, data.splits["train"])).are_most:
+        raise DetlabError(lost.message)
+    return resolved
+
+
+def lost_boxes(settings: ResolvedSettings, train: Dataset) -> LostBoxes:
+    lost = LostBoxes(train, settings.imgsz)
+    if lost.count and settings.augment.albumentations:
+        return LostBoxes(train, settings.imgsz, ExtraTransforms(settings.augment.albumentations).zoom(train))
+    return lost
+
+
+def _without_harmful_flips(augment: Augment, given: Settings, train: Dataset) -> Augment:
+    if given.augment.flip_horizontal != "auto" or not (pairs := mirror_pairs(train)):
+        return augment
+    log.info(f"Images are not flipped, since '{pairs[0][0]}' and '{pairs[0][1]}' look like each other's mirror images.")
+    return augment.model_copy(update={"flip_horizontal": 0.0})
 
 
 def _choose_batch(settings: Settings, image_bytes: int, images: int, device: torch.device, remote: bool) -> int:
@@ -106,9 +129,3 @@ def least_size(train: Dataset, imgsz: int) -> float:
 def _findable(name: str) -> str:
     path = Path(name)
     return str(absolute(path)) if path.is_file() or path.parent != Path() else name
-
-
-def box_sides(dataset: Dataset, imgsz: int) -> NDArray[np.float64]:
-    """Return [M, 2]: the width and height of each box that is trained on, at `imgsz`."""
-    scales = imgsz / dataset.sizes.max(axis=1)[dataset.box_images, None]
-    return ((dataset.boxes[:, 2:] - dataset.boxes[:, :2]) * scales)[~dataset.crowd]

@@ -27,6 +27,7 @@ from detlab.training.interrupts import how_to_continue, noted_signals
 from detlab.training.loggers import Logger, Row, make_loggers
 from detlab.training.memory import explained_out_of_memory, is_tight
 from detlab.training.plan import Plan
+from detlab.training.resolve import lost_boxes
 from detlab.training.results import BEST, LAST, RESULT, TrainResult, read_result
 from detlab.training.schedule import ScheduledStep, schedule_at
 from detlab.training.step import ObjectiveFactory, TrainStep
@@ -101,11 +102,16 @@ class Trainer:
         self.budget = make_budget(plan, self.state, started, clock)
         self.checkpointer = Checkpointer(folder, clock)
         self.loggers: list[Logger] = []
+        self.data_counts = dict(plan.data.counts)
+        self.trained_imgsz = settings.imgsz  # that of the latest step, at which the weights do best
         self.validation: tuple[Detections, Scores] | None = None  # the latest at the full image size
 
     def run(self) -> TrainResult:
         state = self.state
         self.loggers = make_loggers(self.plan, self.folder, state, self.budget.seconds_left)
+        if (lost := lost_boxes(self.settings, self.loader.dataset)).count:
+            self.data_counts["too_small_boxes"] = lost.count
+            log.warning(lost.message)
         with closing(self.loader), noted_signals() as signals, progress_bar("Training") as show:
             if self.on_gpu and not state.finished and any(ranks.gather(is_tight(self.plan.model, self.settings))):
                 self._try_full_size()
@@ -155,6 +161,7 @@ class Trainer:
         if state.step == 0:
             self._log(lambda logger: logger.on_first_batch(batch))
         self.budget.advance(took)
+        self.trained_imgsz = self.settings.imgsz if state.finished else scheduled.imgsz
         return scheduled
 
     def _end_epoch(self, scheduled: ScheduledStep) -> None:
@@ -165,7 +172,7 @@ class Trainer:
         self._refuse_divergence(state.finished and self.step.skipped.item() > self.step.updates.item())
         scores = None
         if state.finished or (epoch % settings.val_every == 0 and self.budget.affords_validation()):
-            scores = self._validate(settings.imgsz if state.finished else scheduled.imgsz)
+            scores = self._validate()
 
         before = state.history[-1] if state.history else {"step": 0, "training_seconds": 0, "waiting_seconds": 0}
         took = state.training_seconds - before["training_seconds"]
@@ -187,11 +194,11 @@ class Trainer:
         state.history.append(row)
         self._log(lambda logger: logger.on_epoch(row))
 
-    def _validate(self, imgsz: int) -> Scores:
+    def _validate(self) -> Scores:
         """Score at the size being trained: weights that have only seen small images can score 0 at the full size."""
         began, validator = self.clock(), self.validator
-        if imgsz < validator.imgsz:
-            early = Validator(validator.dataset, imgsz, workers=validator.workers)
+        if self.trained_imgsz < validator.imgsz:
+            early = Validator(validator.dataset, self.trained_imgsz, workers=validator.workers)
             return score(validator.truth, early.detections(self._network()))
         detections = validator.detections(self._network())
         scores = score(validator.truth, detections)
@@ -209,7 +216,7 @@ class Trainer:
     def _finish(self) -> TrainResult:
         """Write the evaluation, the plots and last of all the result: a folder that has the result is complete."""
         if not self.validation:  # it was resumed after its last step
-            self._validate(self.settings.imgsz)
+            self._validate()
         assert self.validation
         state, (detections, scores), validator = self.state, self.validation, self.validator
         self._log(lambda logger: logger.on_end())
@@ -226,7 +233,7 @@ class Trainer:
                 waiting_share=state.waiting_seconds / state.training_seconds,
                 steps=state.step,
                 skipped_steps=int(self.step.skipped),
-                data_counts=self.plan.data.counts,
+                data_counts=self.data_counts,
                 initial_weights=self.plan.identity["initial weights"],
                 batches=f"{int(self.checksum) % 2**64:016x}",
             )
@@ -245,6 +252,7 @@ class Trainer:
     def _ema_model(self) -> Detector:
         model = copy.deepcopy(self.plan.model)
         model.load_state_dict(self.step.ema_weights())
+        model.imgsz = self.trained_imgsz
         return model
 
     def _network(self) -> TorchNetwork:

@@ -8,7 +8,8 @@ import platform
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -23,11 +24,11 @@ from detlab.utils.errors import DetlabError
 Result = TypeVar("Result")
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "off": torch.float32}
-MOST_HOST_CACHE = 16 * 2**30  # a container may be allowed far less than the machine reports
+MOST_HOST_CACHE = 16 * 2**30
 
 
 def choose_device(name: str | int = "auto") -> torch.device:
-    """`auto`, `cpu`, `cuda`, `cuda:1` or `1`. Of a list such as `0,1`, each rank under torchrun takes its own."""
+    """Read `auto`, `cpu`, `cuda`, `cuda:1` or `1`. Of a list such as `0,1`, each rank takes its own."""
     text, local_rank = str(name).lower().replace(" ", ""), int(os.environ.get("LOCAL_RANK", 0))
     names = text.split(",")
     text = names[local_rank % len(names)]
@@ -44,7 +45,7 @@ def choose_device(name: str | int = "auto") -> torch.device:
 
 
 def choose_precision(amp: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware computes in it. A CPU that only emulates it is many times slower."""
+    """Resolve `auto` to bf16 where the hardware computes in it. A CPU that only emulates it is many times slower."""
     if amp != "auto":
         return amp
     if device.type != "cuda":
@@ -57,21 +58,34 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """A GPU's counts what torch holds idle from earlier work. The host's is shared by the ranks on this machine."""
+    """Return the free bytes: of a GPU with what torch holds idle, or this rank's share of the host's."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available // ranks.on_this_machine()
+        return min([psutil.virtual_memory().available, *_room_in_control_groups()]) // ranks.on_this_machine()
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
+def _room_in_control_groups(proc: Path = Path("/proc/self"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """Yield the bytes left under each Linux memory limit on this process, such as a container's or a Slurm job's."""
+    for line in (proc / "cgroup").read_text().splitlines() if (proc / "cgroup").exists() else []:
+        _, controllers, path = line.split(":", 2)
+        # Version 1 has a line for each controller, and version 2 one line that names none.
+        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for group in Path(path.lstrip("/")), *Path(path.lstrip("/")).parents:
+            with suppress(OSError, ValueError):  # no such controller, or no limit
+                folder = root / controllers / group
+                statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit).read_text()) - int(statistics[used])
+
+
 def cache_budget(device: torch.device) -> int:
-    """The bytes that decoded images may take on a device."""
+    """Return the bytes that decoded images may take on a device."""
     budget = free_memory(device) // 4
     return budget if device.type == "cuda" else min(budget, MOST_HOST_CACHE)
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """A tensor on `device`, without waiting for the work that is queued there."""
+    """Copy an array to `device`, without waiting for the work that is queued there."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
@@ -169,7 +183,7 @@ def working_on(device: torch.device, threads: int) -> Iterator[None]:
 
 @contextmanager
 def timing_kernels(wanted: bool) -> Iterator[None]:
-    """Whether cuDNN tries all its kernels on each new shape. That repays only where a shape comes many times."""
+    """Choose whether cuDNN times its kernels on each new shape, which repays only if a shape comes many times."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
     try:
         yield

@@ -15,10 +15,13 @@ LOAD_SAMPLE_SECONDS = 0.1
 
 def free_cores() -> int:
     """Count the cores that this process may use and that other programs leave idle just now: at least one."""
+    from loky import cpu_count  # which follows a container's quota
+
     process = psutil.Process()
     loads = psutil.cpu_percent(LOAD_SAMPLE_SECONDS, percpu=True)
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(loads))  # not on macOS
-    return max(round(sum(1 - load / 100 for core, load in enumerate(loads) if core in allowed)), 1)
+    idle = sum(1 - load / 100 for core, load in enumerate(loads) if core in allowed)
+    return max(min(round(idle), cpu_count()), 1)
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -213,6 +213,16 @@ def test_a_bad_transform_is_named(rectangles, item, message):
         make(rectangles, albumentations=[item]).batch(0, 64)
 
 
+@pytest.mark.parametrize(("left", "kept"), [(0, [[40, 10, 60, 30]]), (50, [[0, 10, 10, 30]]), (59, [])])
+def test_albumentations_gets_the_source_image_and_drops_slivers(tmp_path, left, kept):
+    cv2.imwrite(str(tmp_path / "0.png"), np.zeros((600, 800, 3), np.uint8))
+    columns = np.array([[40.0, 10, 60, 30]]), np.array([0]), np.ones(1), np.zeros(1, bool)
+    large = Dataset(("a",), (0,), True, tmp_path, ("0.png",), (1,), np.array([[800, 600]]), np.arange(2), *columns)
+    crop = {"Crop": {"x_min": left, "y_min": 0, "x_max": left + 96, "y_max": 96}}
+    targets = make(large, albumentations=[crop], **STILL).batch(0, 96).targets
+    assert targets[(targets[:, 0] == 0) & (targets[:, 4] > 0), 2:].round().tolist() == kept
+
+
 def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, monkeypatch):
     monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
     options = {"batch": 4, "imgsz": 64, "seed": 0, "device": torch.device("cpu"), "workers": 1}
@@ -226,13 +236,14 @@ def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, mo
     [
         ([-80, 0, 10, 20], [[0, 0, 10, 20]]),  # a ninth shows
         ([-100, 0, 10, 20], []),  # an eleventh shows
-        ([5, 5, 7.1, 20], [[5, 5, 7.1, 20]]),
-        ([5, 5, 7, 20], []),
-        ([5, 5, 8, 300], [[5, 5, 8, 300]]),
-        ([5, 5, 8, 310], []),
+        ([5, 5, 6, 310], [[5, 5, 6, 310]]),  # thin, but whole
+        ([-200, 5, 100, 6], [[0, 5, 100, 6]]),  # thin, and cut along its length
+        ([-3, 5, 2, 20], []),  # cut to a sliver
+        ([5, 5, 7.1, 7], [[5, 5, 7.1, 7]]),
+        ([5, 5, 7, 7], []),
     ],
 )
-def test_a_box_stays_unless_it_is_nearly_gone_tiny_or_a_sliver(box, kept):
+def test_a_box_stays_unless_it_is_cut_to_a_remnant_or_too_small_to_see(box, kept):
     sample = Sample(np.zeros((320, 320, 3), np.uint8), np.array([box], float), np.array([0]))
     pool = Pool.from_host(np.array([0]), lambda _: sample, 320, torch.device("cpu"), 1)
     scenes = Scenes(np.array([[[1]]]), np.zeros((1, 1, 1, 2), int), np.eye(3)[None])

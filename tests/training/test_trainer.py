@@ -192,6 +192,13 @@ def test_a_missing_tensorboard_leaves_the_folder_free(tiny, tmp_path, monkeypatc
     assert not (tmp_path / "run").exists()
 
 
+def test_a_head_with_no_loss_leaves_the_folder_free(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr("detlab.models.heads.anchor_free.Detect.loss")
+    with pytest.raises(DetlabError, match="give it a `loss` method"):
+        detlab.train(**tiny, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_that_keeps_diverging_stops(tiny, tmp_path):
     detlab.register_activation("overflowing")(lambda x: (x * 1e30).square().square())
     with pytest.raises(DivergedError, match="non-finite"):

@@ -1,0 +1,98 @@
+"""Data that is unlike COCO's photographs. The defaults follow it, or the run says what is lost."""
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+import detlab
+from detlab.cfg.loader import load_settings
+from detlab.data.inspection import inspect_data
+from detlab.data.mirroring import mirror_pairs
+from detlab.data.readers import read_data
+from detlab.training.plan import make_plan
+from detlab.utils.errors import DetlabError, StoppedError
+
+ROWS, COLUMNS = np.indices((24, 24))
+ARROW, ELL, SQUARE = abs(ROWS - 11.5) * 2 <= COLUMNS, (COLUMNS < 8) | (ROWS > 16), ROWS >= 0
+
+
+def write_marks(folder, marks, size=(64, 64), count=16, names=None):
+    """Each image shows one of the boolean `marks`, whose place in that list is its class."""
+    random, (width, height) = np.random.default_rng(0), size
+    for split, images in ("train", count), ("val", 4):
+        for kind in "images", "labels":
+            (folder / kind / split).mkdir(parents=True)
+        for index in range(images):
+            (h, w), label = marks[index % len(marks)].shape, index % len(marks)
+            x, y, image = random.integers(width - w), random.integers(height - h), random.normal(60, 8, (height, width))
+            image[y : y + h, x : x + w] += 140 * marks[label]
+            Image.fromarray(image.astype(np.uint8)).save(folder / f"images/{split}/{index}.png")
+            row = f"{label} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}"
+            (folder / f"labels/{split}/{index}.txt").write_text(row)
+    (folder / "data.yaml").write_text(
+        f"train: images/train\nval: images/val\nnames: {names or list('abcd'[: len(marks)])}"
+    )
+    return folder / "data.yaml"
+
+
+@pytest.mark.parametrize(
+    ("marks", "names", "flip"),
+    [
+        ([ARROW, ARROW[:, ::-1]], None, 0),
+        ([SQUARE, ELL, ARROW.T, ELL[:, ::-1]], None, 0),
+        ([ARROW, ELL], ["left", "right"], 0.5),
+        ([ARROW.T, ARROW.T[::-1]], None, 0.5),
+        ([ARROW], None, 0.5),
+    ],
+)
+def test_images_are_flipped_unless_classes_mirror_into_each_other(tiny, tmp_path, marks, names, flip):
+    options = tiny | {"data": write_marks(tmp_path, marks, names=names)}
+    assert make_plan(load_settings(options)).settings.augment.flip_horizontal == flip
+    assert (
+        make_plan(load_settings(options | {"augment": {"flip_horizontal": 0.3}})).settings.augment.flip_horizontal
+        == 0.3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bccd", "aquarium", "coco"])
+def test_real_photographs_keep_their_flips(real_data, name):
+    assert mirror_pairs(read_data(real_data / name).splits["train"]) == []
+
+
+def test_thin_boxes_reach_the_loss(tiny, tmp_path):
+    data = write_marks(tmp_path / "data", [np.ones((2, 240), bool)], (256, 256), count=8)
+    result = detlab.train(**tiny | {"data": data, "epochs": 1}, out=tmp_path / "run")
+    assert float((result.folder / "metrics.csv").read_text().splitlines()[1].split(",")[4]) > 0
+    assert "too_small_boxes" not in result.data_counts
+
+
+def test_boxes_that_are_too_small_are_counted(tiny, tmp_path, capsys):
+    data = write_marks(tmp_path / "data", [SQUARE, SQUARE, SQUARE, SQUARE[:6, :6]], (256, 256))
+    report = inspect_data(data, imgsz=64)
+    assert report.counts["too_small_boxes"] == 4 and not report.stops_training
+    assert detlab.train(**tiny | {"data": data}, out=tmp_path / "run").data_counts["too_small_boxes"] == 4
+    assert "4 of the 16 training boxes" in capsys.readouterr().err
+
+
+def test_a_run_that_would_lose_most_boxes_does_not_start_unless_it_crops(tiny, tmp_path):
+    data = write_marks(tmp_path / "data", [SQUARE[:6, :6]], (256, 256), count=8)
+    assert inspect_data(data, imgsz=64).stops_training and not inspect_data(data, imgsz=192).stops_training
+    for transforms in [], [{"Blur": {}}]:
+        with pytest.raises(DetlabError, match=r"8 of the 8 training boxes.*Give --imgsz 192"):
+            detlab.train(**tiny | {"data": data}, augment={"albumentations": transforms}, out=tmp_path / "run")
+    assert not (tmp_path / "run/config.yaml").exists()
+    crop = {"albumentations": [{"RandomCrop": {"height": 128, "width": 128}}]}
+    assert (
+        "too_small_boxes" not in detlab.train(**tiny | {"data": data}, augment=crop, out=tmp_path / "run").data_counts
+    )
+
+
+def test_weights_record_the_size_that_they_were_last_trained_at(tiny, tmp_path, stop_after):
+    stop_after(1)
+    with pytest.raises(StoppedError):
+        detlab.train(**tiny | {"imgsz": 256}, out=tmp_path)
+    assert detlab.load(tmp_path / "last.safetensors").imgsz == 128
+    assert detlab.load(detlab.train(resume=True, out=tmp_path).weights).imgsz == 256
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["imgsz"] == 256
