@@ -72,8 +72,8 @@ def stages(device: str, out: Path) -> dict[str, list[str]]:
         "tests": ["-m", "pytest", "-q", "-m", "gpu", "--numprocesses=4", "tests/training", "tests/evaluation"],
         "profile": ["benchmarks/training.py", "profile", *photos, f"--set=compile={not rehearsal}"],
         "throughput": [*throughput, "--sides=detlab", f"--set=compile={not rehearsal}"],
-        "peer": [*throughput, "--sides=peer"],
-        "peer-best": [*throughput, "--sides=peer" if rehearsal else "--sides=peer-best"],
+        "peer": [*throughput, "--sides=peer", "--epochs=2"],
+        "peer-best": [*throughput, "--sides=peer" if rehearsal else "--sides=peer-best", "--epochs=2"],
         "study": [*study, "--epochs=1", "--imgsz=64"] if rehearsal else study,
         "predict": [*predict, "--imgsz=64" if rehearsal else "--copies=10"],
     }

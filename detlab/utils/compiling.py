@@ -8,18 +8,25 @@ import torch
 from detlab.utils.console import log
 
 MOST_VARIANTS = 4096  # of one function. Each arm and image size of a study is one, and PyTorch's own limit is 8.
+# By default, Inductor stores each BatchNorm's output in fp32 for the backward pass, which moves half as much memory
+# again as computing it twice. Far higher thresholds make compiling take exponential time.
+INLINING: dict[str, Any] = {
+    "realize_reads_threshold": 12,
+    "realize_acc_reads_threshold": 24,
+    "realize_opcount_threshold": 100,
+}
 
 
 class Compiled:
     """Calls `function` as one compiled graph for each input shape. If that fails, it says so once and runs eagerly.
 
-    Dimensions marked with `torch._dynamo.maybe_mark_dynamic` may vary within a graph. `options` are Inductor's.
+    Dimensions marked with `torch._dynamo.maybe_mark_dynamic` may vary within a graph.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str, options: dict[str, Any] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
         self.failed = False
-        self._compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        self._compiled = torch.compile(function, fullgraph=True, dynamic=False, options=INLINING)
 
     def __call__(self, *arguments: Any) -> Any:
         from torch._dynamo import config, exc

@@ -24,9 +24,13 @@ class Upsample(nn.Upsample):
 
     def __init__(self, channels: int, factor: Stride = 2, mode: Literal["nearest", "bilinear"] = "nearest") -> None:
         super().__init__(scale_factor=factor, mode=mode)
-        self.output = channels, 1 / factor
+        self.factor, self.output = factor, (channels, 1 / factor)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.mode == "nearest" and torch.compiler.is_compiling():
+            # Written as a broadcast, its gradient compiles to a sum that fuses, and not to a scatter with atomics.
+            cells = x[:, :, :, None, :, None].expand(-1, -1, -1, self.factor, -1, self.factor)
+            return cells.permute(0, 2, 3, 4, 5, 1).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
         return resize(x, scale_factor=self.scale_factor, mode=self.mode)
 
 
