@@ -68,7 +68,7 @@ def stages(device: str, out: Path) -> dict[str, list[str]]:
     predict = ["benchmarks/prediction.py", str(BUNDLE / PHOTOS), f"--weights={BUNDLE / WEIGHTS}", on, "--repeats=1"]
     return {
         "train": [*train, f"--out={out / 'train'}"],
-        "compiled": [*train, f"--out={out / 'compiled'}", f"--set=compile={not rehearsal}"],
+        "compiled": [*train, f"--out={out / 'compiled'}", f"--set=compile={not rehearsal}", "--set=progressive=[]"],
         "tests": ["-m", "pytest", "-q", "-m", "gpu", "--numprocesses=4", "tests/training", "tests/evaluation"],
         "profile": ["benchmarks/training.py", "profile", *photos, f"--set=compile={not rehearsal}"],
         "throughput": [*throughput, "--sides=detlab", f"--set=compile={not rehearsal}"],
@@ -87,6 +87,7 @@ def run(names: list[str], device: str, out: Path) -> None:
         subprocess.run([sys.executable, "-m", "pip", *install, *(BUNDLE / "wheels").iterdir()], check=True)
     paths = [ROOT, SITE] if sys.version_info[:2] == (3, 12) else [ROOT]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+    environment |= {"PYTHONPYCACHEPREFIX": str(ROOT / "build/pycache"), "PYTHONDONTWRITEBYTECODE": ""}  # images lack it
     commands, failed = stages(device, out), []
     for name in names or commands:
         print(f"\n== {name}", flush=True)

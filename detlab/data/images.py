@@ -103,9 +103,9 @@ def orientation(image: Image.Image) -> int:
     return 1
 
 
-def is_upright_jpeg(file: BinaryIO) -> bool:
+def is_upright_jpeg(content: bytes) -> bool:
     """Tell whether any JPEG decoder gives this file's pixels as `read_image` does, with no turn or conversion."""
-    with suppress(BadImageError), open_image(file) as image:
+    with suppress(BadImageError), open_image(io.BytesIO(content)) as image:
         return image.format == "JPEG" and image.mode != "CMYK" and orientation(image) == 1
     return False
 

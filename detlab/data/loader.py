@@ -93,11 +93,13 @@ class Loader:
         self._render = Compiled(render, "Augmentation") if compiled else render
         self._pools: dict[_PoolKey, Future[Pool]] = {}
         self._ahead = ThreadPoolExecutor(1)
+        self._queued: torch.cuda.Event | None = None
         self._order = functools.lru_cache(2)(self._order_of)
         self._reader = functools.lru_cache(1)(self._reader_at)
 
     def batch(self, step: int, size: int, *, mosaic: bool = True) -> Batch:
         """Return the batch of a step at `size` pixels. Without `mosaic` there is no MixUp either."""
+        self._let_device_catch_up()
         pool, draws = self._pool(_PoolKey(size, self._block_of(step), mosaic)), self._draw(step, size, mosaic)
         scenes, mixup = draws.scenes.lay_out(pool), None
         targets = scene_targets(scenes, pool, size)
@@ -117,6 +119,13 @@ class Loader:
         self._ahead.shutdown(cancel_futures=True)
         self._pools.clear()
         self._reader.cache_clear()
+
+    def _let_device_catch_up(self) -> None:
+        """Keep the GPU's queue a step or two long. Its JPEG decoder waits for all queued work before it starts."""
+        if self._decode_on_device and self.device.type == "cuda":
+            if self._queued:
+                self._queued.synchronize()
+            self._queued = torch.cuda.current_stream().record_event()
 
     def _draw(self, step: int, size: int, mosaic: bool) -> _BatchDraws:
         """Draw for the whole batch, so that the number of ranks changes nothing, and keep `rows`."""

@@ -1,6 +1,5 @@
 """Decoded training images, side by side in one uint8 tensor on the device."""
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ GREY = 114
 BLANK, NO_IMAGE = 0, -1  # the slot that holds no image, and the index in a dataset that stands for it
 MARGIN = 2  # of grey, so that a window on an image can have a grey border on every side
 MOST_PINNED_BYTES = 2**31  # a block's worth. Torch rounds pinned memory up to a power of two, and keeps it.
-PIXELS_AT_ONCE = 2**26  # in a call of the GPU's JPEG decoder
+PIXELS_AT_ONCE = 2**29  # in a call of the GPU's JPEG decoder: a block of photographs, as each call stalls training
 
 
 class Sample(NamedTuple):
@@ -124,7 +123,7 @@ def _decode(paths: Iterable[Path], at_once: int, size: int, device: torch.device
     remaining = iter(paths)
     while batch := list(islice(remaining, at_once)):
         contents = {path: read_bytes(path, limit=MAX_BYTES) for path in batch}
-        jpegs = {path: bytearray(content) for path, content in contents.items() if is_upright_jpeg(io.BytesIO(content))}
+        jpegs = {path: bytearray(content) for path, content in contents.items() if is_upright_jpeg(content)}
         encoded = [torch.frombuffer(content, dtype=torch.uint8) for content in jpegs.values()]
         if device.type == "cuda":  # the decoder has its own stream, and may get memory that this one is still reading
             torch.cuda.current_stream().record_event().synchronize()

@@ -46,21 +46,25 @@ def render(
     pixels: Tensor, sampling: Sampling, mixup: MixUp | None, colours: Tensor, size: int, dtype: torch.dtype
 ) -> Tensor:
     """Return images [B, 3, S, S] in 0..1, channels last, from a pool's `pixels` and the `colour_table` of the batch."""
-    images = _resample(pixels, sampling, size)
+    planes = _resample(pixels, sampling, size)
     if mixup:
-        images = images.lerp(_resample(pixels, mixup.sampling, size), mixup.shares.view(-1, 1, 1, 1))
-    return torch.stack([plane.to(dtype) for plane in recolour(images, colours)], dim=-1).permute(0, 3, 1, 2)
+        others = _resample(pixels, mixup.sampling, size)
+        planes = [plane.lerp(other, mixup.shares.view(-1, 1, 1)) for plane, other in zip(planes, others, strict=True)]
+    return torch.stack([plane.to(dtype) for plane in recolour(planes, colours)], dim=-1).permute(0, 3, 1, 2)
 
 
-def _resample(pixels: Tensor, sampling: Sampling, size: int) -> Tensor:
-    """Return images [B, 3, S, S] in 0..255."""
+def _resample(pixels: Tensor, sampling: Sampling, size: int) -> list[Tensor]:
+    """Return the red, green and blue planes [B, S, S] in 0..255."""
     count, canvas_side, _ = sampling.row_starts.shape
     rows = pixels.flatten().unfold(0, 3 * pixels.shape[1], 3)
     canvases = rows[sampling.row_starts.flatten()].view(count, canvas_side, canvas_side, 3)
     across, down, origin = sampling.to_canvas[:, None, None].unbind(-1)
     centres = torch.arange(size, device=pixels.device) + 0.5
     grid = (across * centres[:, None] + origin) + down * centres[:, None, None]
-    return F.grid_sample(canvases.permute(0, 3, 1, 2).float(), grid, padding_mode="border", align_corners=False)
+    # Compiled plane by plane, one thread makes a whole pixel, and works out its place only once.
+    parts = canvases.permute(0, 3, 1, 2).split(1 if torch.compiler.is_compiling() else 3, dim=1)
+    resampled = [F.grid_sample(part.float(), grid, padding_mode="border", align_corners=False) for part in parts]
+    return [plane for part in resampled for plane in part.unbind(1)]
 
 
 def draw_colours(random: np.random.Generator, count: int, augment: Augment) -> NDArray[np.float32]:
@@ -78,9 +82,9 @@ def colour_table(colours: NDArray[np.float32], device: torch.device) -> Tensor:
     return upload(np.ascontiguousarray(table.T, np.float32), device)[..., None, None]
 
 
-def recolour(images: Tensor, table: Tensor) -> list[Tensor]:
-    """Return the three planes [B, H, W] in 0..1 of `images` [B, 3, H, W] in 0..255, changed in HSV terms."""
-    red, green, blue = images.unbind(1)
+def recolour(planes: list[Tensor], table: Tensor) -> list[Tensor]:
+    """Take three planes [B, H, W] from 0..255 to 0..1, and change them in HSV terms."""
+    red, green, blue = planes
     turn, saturation_gain, value_gain = table[:9].unflatten(0, (3, 3)), table[9], table[10]
     planes = [(red * r).add_(green * g).add_(blue * b).clamp_(0, 1) for r, g, b in turn]
 

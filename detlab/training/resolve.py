@@ -22,7 +22,7 @@ from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_la
 from detlab.training.schedule import Phase, scaled_to_length
 from detlab.utils import ranks
 from detlab.utils.console import log
-from detlab.utils.devices import choose_precision
+from detlab.utils.devices import choose_precision, has_jpeg_engine
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute
 from detlab.utils.threads import THREADS, free_cores
@@ -32,11 +32,11 @@ LEAST_OBJECT_SIDE = 10  # pixels that the smallest quarter of the objects keep i
 LEAST_SIZE = 128
 STEPS_A_SECOND = {"cpu": 2, "cuda": 20}  # rough is enough under a time budget: each rule of the recipe takes a root
 
-# Measured on an H100. A slower GPU repays compiling sooner, and needs fewer cores to feed it.
-COMPILE_SECONDS = 80  # for each image size
-SAVED_BY_COMPILING = 0.5  # of the time of the steps
+# Measured on an H200. A slower GPU repays compiling sooner, and needs fewer cores to feed it.
+COMPILE_SECONDS = 130  # for each image size
+SAVED_BY_COMPILING = 0.6  # of the time of the steps
 ACTIVATION_BYTES_A_SECOND = 1.4e11  # that an eager step gets through, counted as `bytes_per_image` does
-DECODED_A_SECOND = 300  # COCO images, by one core
+DECODED_A_SECOND, MOST_DECODING_CORES = 300, 5  # COCO images by one core; more cores wait for Python's lock
 
 
 def resolve(
@@ -57,8 +57,10 @@ def resolve(
         total_steps = settings.steps or (epochs or 0) * batches_per_epoch
         area = np.diff([0, *(phase.until for phase in phases)]) @ [(phase.size / imgsz) ** 2 for phase in phases]
         gpu_seconds = float(area) * total_steps * batch / ranks.count() * image_bytes / ACTIVATION_BYTES_A_SECOND
-    gpu_appetite = ACTIVATION_BYTES_A_SECOND / SAVED_BY_COMPILING / image_bytes * ranks.on_this_machine()
-    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * cpu_count()
+    gpu_appetite = ACTIVATION_BYTES_A_SECOND / (1 - SAVED_BY_COMPILING) / image_bytes
+    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * min(
+        cpu_count() / ranks.on_this_machine(), MOST_DECODING_CORES
+    )
 
     automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
         "imgsz": imgsz,
@@ -66,7 +68,7 @@ def resolve(
         "amp": amp,
         "device": device.type,
         "compile": on_gpu and SAVED_BY_COMPILING * gpu_seconds > COMPILE_SECONDS * len({p.size for p in phases}),
-        "decoder": "gpu" if on_gpu and host_too_slow else "cpu",
+        "decoder": "gpu" if on_gpu and host_too_slow and has_jpeg_engine(device) else "cpu",
         "workers": THREADS,
         "val_every": math.ceil(10 * len(data.splits["val"]) / images),
     }

@@ -53,6 +53,12 @@ def choose_precision(amp: str, device: torch.device) -> str:
     return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
 
 
+def has_jpeg_engine(device: torch.device) -> bool:
+    """Tell whether a GPU decodes JPEG in hardware, as the A100 and the H100 do. Without that, nvJPEG takes a core."""
+    capability = torch.cuda.get_device_capability(device)
+    return capability == (8, 0) or capability >= (9, 0)
+
+
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
 

@@ -184,14 +184,16 @@ def test_saturation_and_value_are_those_of_hsv(pixel, saturation_gain, value_gai
     hue, saturation, value = colorsys.rgb_to_hsv(*(np.array(pixel) / 255))
     expected = colorsys.hsv_to_rgb(hue, min(saturation * saturation_gain, 1), min(value * value_gain, 1))
     image = torch.tensor(pixel).float().view(1, 3, 1, 1)
-    result = torch.cat(recolour(image, colour_table(np.array([[0, saturation_gain, value_gain]], np.float32), CPU)))
+    result = torch.cat(
+        recolour(image.unbind(1), colour_table(np.array([[0, saturation_gain, value_gain]], np.float32), CPU))
+    )
     assert result.flatten().tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_third_of_a_turn_takes_red_to_green():
     result = torch.cat(
         recolour(
-            torch.tensor([255.0, 0, 0]).view(1, 3, 1, 1),
+            torch.tensor([255.0, 0, 0]).view(1, 3, 1, 1).unbind(1),
             colour_table(np.array([[2 * np.pi / 3, 1, 1]], np.float32), CPU),
         )
     )

@@ -10,9 +10,31 @@ from torch.nn.utils import fuse_conv_bn_eval
 from detlab.models.blocks.registry import Channels, Fusable, Kernel, Padding, Stride, register_block
 from detlab.models.sites import ActivationFactory
 
+TENSOR_CORE_WIDTH = 64  # output channels
+
 
 def batch_norm(channels: int) -> nn.BatchNorm2d:
     return nn.BatchNorm2d(channels, eps=0.001, momentum=0.03)
+
+
+def folded_conv(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """Compute `conv(x)` with neighbouring pixels of a row taken as channels, if it has too few to fill tensor cores.
+
+    In channels-last memory that is only a view. The kernel gains zeros, so there is more arithmetic, but a GPU has
+    that to spare in these layers.
+    """
+    (out, _, _, kernel), stride, (pad_rows, pad) = conv.weight.shape, conv.stride[1], map(int, conv.padding)
+    outputs = TENSOR_CORE_WIDTH // out  # pixels in a folded one,
+    inputs = outputs * stride  # and the pixels that they span
+    plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.bias is None
+    if not (plain and outputs > 1 and 0 < pad <= inputs and 0 < kernel - 2 * pad <= stride) or x.shape[3] % inputs:
+        return conv(x)
+    starts = [inputs + place * stride - pad for place in range(outputs)]
+    weight = torch.cat([F.pad(conv.weight, (start, 3 * inputs - kernel - start)) for start in starts])
+    weight = weight.unflatten(3, (3, inputs)).permute(0, 2, 3, 4, 1).flatten(3).permute(0, 3, 1, 2)
+    x = x.permute(0, 2, 3, 1).unflatten(2, (-1, inputs)).flatten(3).permute(0, 3, 1, 2)
+    y = F.conv2d(x, weight, None, (conv.stride[0], 1), (pad_rows, 1))
+    return y.permute(0, 2, 3, 1).unflatten(3, (outputs, out)).flatten(2, 3).permute(0, 3, 1, 2)
 
 
 @register_block("Conv")
@@ -41,7 +63,8 @@ class Conv(Fusable):
         self.act = nn.Identity() if linear else activation(out)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.bn(self.conv(x)))
+        compiled_for_training = x.is_cuda and self.training and torch.compiler.is_compiling()
+        return self.act(self.bn(folded_conv(self.conv, x) if compiled_for_training else self.conv(x)))
 
     def fuse(self) -> None:
         """Fold the BatchNorm into the convolution, for inference."""

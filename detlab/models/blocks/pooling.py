@@ -10,6 +10,10 @@ from detlab.models.sites import ActivationFactory
 
 
 def _pool(x: Tensor, kernel: int) -> Tensor:
+    if (
+        x.is_cuda and x.requires_grad and torch.compiler.is_compiling()
+    ):  # rows and then columns compile to far faster kernels
+        return F.max_pool2d(F.max_pool2d(x, (1, kernel), 1, (0, kernel // 2)), (kernel, 1), 1, (kernel // 2, 0))
     return F.max_pool2d(x, kernel, stride=1, padding=kernel // 2)
 
 
