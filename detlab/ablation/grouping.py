@@ -1,7 +1,8 @@
 """From the paths that a user lists to named arms."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,52 @@ from detlab.cfg.loader import differences
 from detlab.cfg.settings import INCIDENTAL
 from detlab.cfg.yaml_files import read_yaml
 from detlab.evaluation.scoring import PREDICTIONS_FILE
-from detlab.training.results import DIVERGED
+from detlab.training.identity import CONTENT, changed_parts, deciding_settings, read_record
+from detlab.training.results import CONFIG, DIVERGED
 from detlab.utils.errors import DetlabError
 
 
-def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
-    """Runs whose settings differ only in the seed, or in what is incidental, are one arm. Arms keep their order.
+@dataclass(frozen=True)
+class _Method:
+    """All that decides a run's result, apart from its seed."""
 
-    A run that diverged is None.
+    settings: dict[str, Any]
+    identity: dict[str, str]
+
+    def changes(self, other: "_Method") -> list[str]:
+        return changed_parts(self.identity, other.identity)
+
+    def is_like(self, other: "_Method") -> bool:
+        if not (self.identity and other.identity):
+            return self.settings == other.settings
+        return deciding_settings(self.settings) == deciding_settings(other.settings) and not self.changes(other)
+
+
+def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
+    """Group runs of one identity whose settings differ only in the seed, or in what is incidental, into arms.
+
+    Arms keep their order. A run that diverged is None.
     """
-    configs: list[dict[str, Any]] = []
+    methods: list[list[_Method]] = []
     arms: list[dict[int, Path]] = []
     for folder in folders:
-        seed, config = _read_run(folder)
-        if config not in configs:
-            configs.append(config)
+        seed, method = _read_run(folder)
+        for other in (other for group in methods for other in group if other.identity and method.identity):
+            if CONTENT["val"] in method.changes(other):
+                raise DetlabError(
+                    f"{folder}: its validation images or labels are not those of the runs before it. "
+                    "Compare only runs that were validated on the same data."
+                )
+        place = next((place for place, group in enumerate(methods) if all(map(method.is_like, group))), len(arms))
+        if place == len(arms):
+            methods.append([])
             arms.append({})
-        runs = arms[configs.index(config)]
-        if seed in runs:
+        if seed in (runs := arms[place]):
             raise DetlabError(f"{folder}: has the settings and the seed ({seed}) of {runs[seed]}. Leave one out.")
         runs[seed] = folder
-    names = _numbered([_arm_name(config, configs) for config in configs])
+        methods[place].append(method)
+    firsts = [group[0] for group in methods]
+    names = _numbered([_arm_name(method, firsts) for method in firsts])
     return {
         name: {seed: None if (folder / DIVERGED).is_file() else folder for seed, folder in runs.items()}
         for name, runs in zip(names, arms, strict=True)
@@ -42,9 +68,9 @@ def distinct_names(files: Sequence[Path]) -> list[str]:
     return _numbered(stems if len(set(stems)) == len(set(files)) else list(map(str, files)))
 
 
-def _read_run(folder: Path) -> tuple[int, dict[str, Any]]:
-    """Return a run's seed, and the settings that decide its arm."""
-    path = folder / "config.yaml"
+def _read_run(folder: Path) -> tuple[int, _Method]:
+    """Return a run's seed, and what decides its arm."""
+    path = folder / CONFIG
     if not path.is_file():
         raise DetlabError(
             f"{folder}: not a run folder, as it has no {path.name}. "
@@ -55,15 +81,23 @@ def _read_run(folder: Path) -> tuple[int, dict[str, Any]]:
     config = read_yaml(path)
     if not isinstance(seed := config.pop("seed", 0), int):
         raise DetlabError(f"{path}: seed is {seed!r}. It must be a whole number.")
-    return seed, {str(key): value for key, value in config.items() if key not in (*INCIDENTAL, "val_every")}
+    settings = {str(key): value for key, value in config.items() if key not in (*INCIDENTAL, "val_every")}
+    return seed, _Method(settings, record.identity if (record := read_record(folder)) else {})
 
 
-def _arm_name(config: Mapping[str, Any], configs: Sequence[Mapping[str, Any]]) -> str:
-    """Name an arm by the settings in which it differs from any other, or by its activation if that is all."""
-    own = {key: value for other in configs for key, (value, _) in differences(config, other).items()}
+def _arm_name(method: _Method, methods: Sequence[_Method]) -> str:
+    """Name an arm by the settings in which it differs from any other, or by its activation if that is all.
+
+    Where another arm has the same settings, the name ends with the digests that tell them apart.
+    """
+    own = {key: value for other in methods for key, (value, _) in differences(method.settings, other.settings).items()}
+    words = [f"{key}={'default' if value is None else value}" for key, value in sorted(own.items())]
     if own.keys() <= {"act"}:
-        return str(config.get("act") or "default")
-    return " ".join(f"{key}={'default' if value is None else value}" for key, value in sorted(own.items()))
+        words = [str(method.settings.get("act") or "default")]
+    parts = dict.fromkeys(
+        part for other in methods if other.settings == method.settings for part in method.changes(other)
+    )
+    return " ".join([*words, *(f"({part} {method.identity.get(part, 'none')[:6]})" for part in parts)])
 
 
 def _numbered(names: Sequence[str]) -> list[str]:

@@ -89,7 +89,7 @@ class _Runner:
         plans = {}
         for name, options in self.arms.items():
             decided = merge(options, self._shared(options, steps))
-            arm = name, decided, self.state.defaults, self.read
+            arm = name, decided, self.state.defaults, self.read, self.state.version
             try:
                 plans[name] = plan = plan_arm(*arm, remote=self.on_cluster)
             except DetlabError:
@@ -107,7 +107,7 @@ class _Runner:
         if not state.folders:
             write_json(folder / STATE, state)
         if timed := [plan for plan in plans.values() if plan.settings.time]:
-            task = StepsInTimeTask(timed[0].settings, folder / BUDGET)
+            task = StepsInTimeTask(timed[0].settings, folder / BUDGET, state.version)
             if not self._execute(folder, task, [], plans):
                 return QueuedStudy(folder, 0, len(plans) * len(self.seeds), _command(folder))
             plans = self.plan_arms(_budgeted_steps(task))
@@ -116,7 +116,9 @@ class _Runner:
         runs = [self._run(folder, name, plan, seed) for seed in self.seeds for name, plan in plans.items()]
         for run in runs:
             run.refuse_incomplete()
-        timing = CostTask({name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8)
+        timing = CostTask(
+            {name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8, state.version
+        )
         if not self._execute(folder, timing, runs, plans):
             return QueuedStudy(folder, sum(run.done for run in runs), len(runs), _command(folder))
 
@@ -161,9 +163,8 @@ class _Runner:
                 refuse_changes(home, plan)
         write_json(folder / STATE, self.state)
         for home, plan in homes.items():
-            if not (home / CONFIG).is_file():
-                with opened(home, plan, resume=True):
-                    pass
+            with opened(home, plan, resume=True):
+                pass
 
     def _run(self, folder: Path, name: str, plan: Plan, seed: int) -> Run:
         changes: Options = {"seed": seed}
@@ -178,6 +179,7 @@ class _Runner:
             home / f"seed{seed}",
             plan.settings.total_steps,
             self.study.int8,
+            self.state.version,
         )
 
     def _execute(self, folder: Path, measurement: Task, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from detlab.cfg.loader import default_options
-from detlab.training.run_folder import CONFIG
+from detlab.cfg.loader import PATHS, default_options
+from detlab.training.identity import after_move
+from detlab.training.results import CONFIG
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json
 
@@ -25,7 +26,7 @@ DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a ru
 class StudyState:
     """The content of `study.json`: the decisions that hold for every run that the study ever gets."""
 
-    version: Literal[1] = 1  # of the study folder's format
+    version: Literal[1, 2] = 2  # of the folder's format, and of the rules that its data is read by
     study: dict[str, Any] = field(default_factory=dict)  # as it was last given
     folders: dict[str, Annotated[str, msgspec.Meta(pattern=r"^[\w-]+$")]] = field(default_factory=dict)  # by arm
     defaults: dict[str, Any] = field(default_factory=default_options)  # of the version of detlab that began it
@@ -53,28 +54,11 @@ def read_state(folder: Path) -> StudyState:
 
 
 def stored_definition(folder: Path) -> dict[str, Any]:
-    """Return the study in `folder` as it was last given. If it was moved with its data, its paths follow.
-
-    A wrong find cannot pass, since every arm refuses data, a model or weights that differ from those it began with.
-    """
+    """Return the study in `folder` as it was last given. If it was moved with its inputs, its paths follow."""
     study = read_state(folder).study
     places = (study.get("settings", {}), *study.get("arms", {}).values())
-    named = [*(each["data"] for each in places if each and "data" in each), *study.get("axes", {}).get("data", ())]
-    data = next((Path(name) for name in named if not Path(name).exists()), Path())
-    moves = itertools.product(reversed(data.parents), (here := folder.resolve(), *here.parents))
-    old, new = next(((old, new) for old, new in moves if (new / data.relative_to(old)).exists()), (None, None))
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: moved(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if old and new and isinstance(value, str) and Path(value).is_relative_to(old) and not Path(value).exists():
-            found = new / Path(value).relative_to(old)
-            return str(found) if found.exists() else value
-        return value
-
-    return moved(study)
+    inputs = [each[key] for key in PATHS for each in places if each and key in each]
+    return after_move(study, folder, [*inputs, *(path for key in PATHS for path in study.get("axes", {}).get(key, ()))])
 
 
 def arm_folder(study: Path, state: StudyState, arm: str) -> Path:

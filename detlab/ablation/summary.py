@@ -18,9 +18,9 @@ from detlab.ablation.study import Study
 from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY
 from detlab.ablation.verdicts import compare_runs
 from detlab.ablation.work import Run
+from detlab.training.identity import ENVIRONMENT
 from detlab.training.plan import Plan
 from detlab.training.results import DIVERGED, RESULT, TrainResult, read_result
-from detlab.training.run_folder import ENVIRONMENT
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json, to_json
 

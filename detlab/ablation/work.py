@@ -21,17 +21,19 @@ from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
 from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
 from detlab.cfg.settings import ResolvedSettings, Settings
+from detlab.data.cache import file_digests
+from detlab.data.readers import VERSION
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
-from detlab.training.results import DIVERGED, RESULT, read_result
+from detlab.training.results import CHECKPOINT, CONFIG, DIVERGED, HISTORY, RESULT, read_result
+from detlab.training.run_folder import refuse_other_identity
 from detlab.training.trainer import fit
 from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError, DivergedError
 from detlab.utils.files import read_json, write_bytes, write_json
 
-HISTORY = "metrics.csv"
 QUIET_SECONDS = 300  # after which the progress is told although no run has ended
 
 
@@ -53,6 +55,7 @@ class Run:
     folder: Path
     steps: int
     int8: bool = False
+    version: int = VERSION  # of the rules that the study reads its data by
 
     def __str__(self) -> str:
         return f"{self.arm}, seed {self.settings.seed}"
@@ -77,17 +80,35 @@ class Run:
 
     def carry_out(self, read: Reader, device: str) -> None:
         with explained_disk_errors(self.folder), _logging_to(self.folder / LOG):
-            plan = _plan(self.settings, read, device)
+            plan = _plan(self.settings, read, device, self.version)
+            if (self.folder.parent / CONFIG).is_file():
+                refuse_other_identity(self.folder.parent, plan)
             try:
                 result = fit(plan, self.folder, resume=True)
             except DivergedError as error:
+                self._refuse_changed_images(plan)
                 write_bytes(self.folder / DIVERGED, f"{error}\n".encode())
                 return
             with working_on(plan.device, plan.settings.threads):
                 model = load_weights(result.weights)
-                write_json(self.folder / DIAGNOSTICS, diagnose(model, plan))
+                found: dict[str, object] = {DIAGNOSTICS: diagnose(model, plan)}
                 if self.int8:
-                    write_json(self.folder / INT8, score_onnx(model, plan, self.folder))
+                    found[INT8] = score_onnx(model, plan, self.folder)
+            self._refuse_changed_images(plan)
+            for name, content in found.items():
+                write_json(self.folder / name, content)
+
+    def _refuse_changed_images(self, plan: Plan) -> None:
+        """Raise if images changed under the run, and discard what may rest on them, so that it is done again."""
+        for name, split in plan.data.splits.items():
+            if not np.array_equal(file_digests(split.paths()), plan.digests[name]):
+                if not (self.folder / DIAGNOSTICS).is_file():  # else it had finished before, and only INT8 is new
+                    for file in (RESULT, PREDICTIONS_FILE, CHECKPOINT):
+                        (self.folder / file).unlink(missing_ok=True)
+                raise DetlabError(
+                    f"{self.folder}: the {name} images changed while it ran, so its result is discarded. "
+                    "Undo that and repeat the command, or give another --out."
+                )
 
     def history(self) -> list[dict[str, float]]:
         """Return the rows of the run's `metrics.csv` so far, without their empty cells."""
@@ -114,6 +135,7 @@ class CostTask:
     arms: Mapping[str, Settings]
     path: Path
     int8: bool = False
+    version: int = VERSION
 
     def __str__(self) -> str:
         return "the costs of the arms"
@@ -125,7 +147,7 @@ class CostTask:
         return self.arms.keys() <= timed
 
     def carry_out(self, read: Reader, device: str) -> None:
-        plans = {name: _plan(settings, read, device) for name, settings in self.arms.items()}
+        plans = {name: _plan(settings, read, device, self.version) for name, settings in self.arms.items()}
         write_json(self.path, measure_costs(plans, int8=self.int8))
 
 
@@ -141,6 +163,7 @@ class StepsInTimeTask:
 
     settings: Settings
     path: Path
+    version: int = VERSION
 
     def __str__(self) -> str:
         return f"the steps that fit into {self.settings.time}"
@@ -150,11 +173,12 @@ class StepsInTimeTask:
         return self.path.is_file()
 
     def carry_out(self, read: Reader, device: str) -> None:
-        write_json(self.path, StepsInTime(str(self.settings.time), steps_in_budget(_plan(self.settings, read, device))))
+        plan = _plan(self.settings, read, device, self.version)
+        write_json(self.path, StepsInTime(str(self.settings.time), steps_in_budget(plan)))
 
 
-def _plan(settings: Settings, read: Reader, device: str) -> Plan:
-    return make_plan(settings.model_copy(update={"device": device}), read(settings))
+def _plan(settings: Settings, read: Reader, device: str, version: int) -> Plan:
+    return make_plan(settings.model_copy(update={"device": device}), read(settings, version))
 
 
 @contextmanager

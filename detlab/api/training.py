@@ -11,7 +11,7 @@ from detlab.models.plugins import load_plugins
 from detlab.training.distributed import launch
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
-from detlab.training.run_folder import resumed_options
+from detlab.training.run_folder import resumed_options, resumed_version
 from detlab.training.trainer import fit
 from detlab.utils import ranks
 from detlab.utils.devices import choose_device
@@ -40,7 +40,7 @@ def train(
     if "," in settings.device and not ranks.launched():
         return _on_several_devices(settings, out, resume, started)
     with ranks.joined(choose_device(settings.device)):
-        plan = make_plan(settings)
+        plan = make_plan(settings, version=resumed_version(out))
         folder = Path(out) if out else ranks.on_first(lambda: new_folder("train"))
         return fit(plan, folder, resume=resume, started=started)
 

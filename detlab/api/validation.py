@@ -1,14 +1,12 @@
 """`detlab.val`. The command's help imports this module, so all that is heavy is imported late."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from detlab.utils.errors import DetlabError, suggest
 
 if TYPE_CHECKING:
-    from detlab.data.dataset import Dataset
     from detlab.evaluation.scores import ValResult
 
 Split = Literal["train", "val", "test"]
@@ -36,7 +34,7 @@ def val(
     Args:
         weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
         data: A dataset folder or a dataset YAML.
-        split: The split to score.
+        split: The split to score. Of data with no val split, val is all that the weights were not trained on.
         imgsz: The long side of an image (the weights' own).
         batch: Images in a batch (by the device and the size).
         conf: The score that a detection must exceed.
@@ -50,11 +48,10 @@ def val(
         out: A folder for the metrics, the detections and the plots. Without it, nothing is written.
     """
     from detlab.evaluation.coco_files import read_ground_truth
-    from detlab.evaluation.records import GroundTruth
     from detlab.evaluation.result_files import read_results
     from detlab.evaluation.scores import ValResult
     from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_evaluation
-    from detlab.utils.files import absolute, write_json
+    from detlab.utils.files import write_json
 
     for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
         if value not in choices:
@@ -65,6 +62,7 @@ def val(
 
     if weights and data and not (gt or detections):
         from detlab.api.networks import DEFAULT_IMGSZ, open_network
+        from detlab.api.scored_images import for_weights
         from detlab.cfg.settings import Settings
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import Validator
@@ -74,15 +72,14 @@ def val(
         Settings.parse({"data": data, **sizes})  # the limits are those of training
         thresholds = Thresholds.parse({"conf": conf, "iou": iou})
         network = open_network(Path(weights), device, act=act)
-        dataset, counts = _read_split(Path(data), split, skip_bad)
+        dataset, counts = for_weights(Path(weights), Path(data), split, skip_bad)
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
         truth, found = validator.truth, validator.detections(network, batch)
     elif detections and data and not (weights or gt):
-        dataset, counts = _read_split(Path(data), split, skip_bad)
-        truth = GroundTruth.from_dataset(dataset)
-        paths = tuple(str(absolute(dataset.path(image))) for image in range(len(dataset)))
-        found = read_results(Path(detections), replace(truth, files=paths), same_ids=False)
+        from detlab.evaluation.result_files import read_results_on_data
+
+        dataset, counts, truth, found = read_results_on_data(Path(detections), Path(data), split, skip_bad)
     elif detections and gt and not (weights or data):
         truth, dataset, counts = read_ground_truth(Path(gt)), None, None
         found = read_results(Path(detections), truth)
@@ -95,13 +92,3 @@ def val(
         write_evaluation(Path(out), truth, found, image_path=dataset.path if dataset else None)
         write_json(Path(out, "metrics.json"), result)
     return result
-
-
-def _read_split(data: Path, split: str, skip_bad: bool) -> "tuple[Dataset, dict[str, int]]":
-    from detlab.data.readers import read_data
-    from detlab.utils.console import log
-
-    read = read_data(data, (split,), skip_bad=skip_bad)
-    for note in read.notes:
-        log.info(note)
-    return read.splits[split], read.counts

@@ -7,20 +7,25 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
+from detlab.data.images import MAX_BYTES
 from detlab.data.problems import Finding
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import atomic
+from detlab.utils.files import atomic, read_bytes
+from detlab.utils.threads import in_threads
 
 FEWEST_FILES, FEWEST_BYTES = 1000, 2**24  # with less of both, reading is as quick as the cache
 SETTLING_SECONDS = 2  # the coarsest file clock in use. A file this new could change again and keep its time.
 UNUSED_DAYS = 30
+FILES_A_TASK = 256
 
 
 class Reading(Protocol):
@@ -57,6 +62,25 @@ def cached(kind: type[Result], name: str, paths: Sequence[str], compute: Callabl
         with suppress(DetlabError, OSError):
             _store(entry, stamp, result)
     return result
+
+
+@dataclass(frozen=True)
+class _Digests:
+    values: np.ndarray
+    faults: list[Finding] = field(default_factory=list)
+
+
+def file_digests(paths: Sequence[str]) -> NDArray[np.uint64]:
+    """Return [N] the first 8 bytes of each file's SHA-256."""
+
+    def digests_from(start: int) -> bytes:
+        files = map(Path, paths[start : start + FILES_A_TASK])
+        return b"".join(_digest(read_bytes(file, limit=MAX_BYTES))[:8] for file in files)
+
+    def compute() -> _Digests:
+        return _Digests(np.frombuffer(b"".join(in_threads(digests_from, range(0, len(paths), FILES_A_TASK))), "<u8"))
+
+    return cached(_Digests, "digests", paths, compute).values
 
 
 def _states(paths: Sequence[str]) -> np.ndarray:

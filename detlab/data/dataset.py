@@ -1,8 +1,10 @@
 """The one record type that every annotation format is read into."""
 
 import hashlib
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +28,7 @@ class Dataset:
     labels: NDArray[np.int64]  # [M] index into `classes`
     areas: NDArray[np.float64]  # [M] as annotated, or else the box's; decides small, medium or large
     crowd: NDArray[np.bool_]  # [M] COCO crowds and VOC's difficult objects: not trained on, and scored neither way
+    difficult: bool = False  # whether `crowd` marks difficult objects, which excuse only a match by IoU
 
     def __len__(self) -> int:
         return len(self.files)
@@ -33,29 +36,41 @@ class Dataset:
     def path(self, image: int) -> Path:
         return self.root / self.files[image]
 
+    def paths(self) -> list[str]:
+        return [file if os.path.isabs(file) else f"{self.root}/{file}" for file in self.files]  # noqa: PTH117
+
     @property
     def box_images(self) -> NDArray[np.int64]:
         """[M] the image that each box belongs to."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
-    def fingerprint(self) -> str:
-        """A digest of the classes, the labels, and the images' names and sizes. Moving the folder keeps it."""
-        images = [(path.name, path.stat().st_size) for path in map(self.path, range(len(self)))]
+    def fingerprint(self, digests: NDArray[np.uint64] | None = None) -> str:
+        """Return a digest of the classes, the labels and the images, which moving the folder keeps.
+
+        The images count by the `digests` of their content, or else by their names and lengths.
+        """
+        if digests is None:
+            images: object = [(path.rpartition("/")[2], os.stat(path).st_size) for path in self.paths()]  # noqa: PTH116
+        else:
+            images = digests.tolist(), self.difficult
         digest = hashlib.sha256(repr((self.classes, images)).encode())
         for array in (self.sizes, self.offsets, self.boxes, self.labels, self.areas, self.crowd):
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
 
+    def select(self, images: NDArray[np.integer]) -> Self:
+        """Keep the images with these ascending indices."""
+        kept = np.isin(self.box_images, images)
+        return replace(
+            self,
+            files=tuple(self.files[image] for image in images),
+            image_ids=tuple(self.image_ids[image] for image in images),
+            sizes=self.sizes[images],
+            offsets=np.cumsum([0, *np.diff(self.offsets)[images]]),
+            **{name: getattr(self, name)[kept] for name in ("boxes", "labels", "areas", "crowd")},
+        )
+
 
 def spread_sample(dataset: Dataset, most: int) -> Dataset:
     """At most `most` images, evenly spaced, for measurements that must not decode a whole split."""
-    images = np.linspace(0, len(dataset), min(most, len(dataset)), endpoint=False).astype(int)
-    kept = np.isin(dataset.box_images, images)
-    return replace(
-        dataset,
-        files=tuple(dataset.files[image] for image in images),
-        image_ids=tuple(dataset.image_ids[image] for image in images),
-        sizes=dataset.sizes[images],
-        offsets=np.cumsum([0, *np.diff(dataset.offsets)[images]]),
-        **{name: getattr(dataset, name)[kept] for name in ("boxes", "labels", "areas", "crowd")},
-    )
+    return dataset.select(np.linspace(0, len(dataset), min(most, len(dataset)), endpoint=False).astype(int))

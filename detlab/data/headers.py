@@ -26,7 +26,8 @@ class Headers:
 
     sizes: NDArray[np.int64]  # [N, 2] width and height when upright
     orientations: NDArray[np.int64]  # [N] key of `TURNS`
-    marks: NDArray[np.int64]  # [N] equal for equal files, and seldom for others
+    marks: NDArray[np.int64]  # [N] a digest of the file's length and end
+    keys: NDArray[np.int64]  # [N] the mark of a JPEG or PNG, and a digest of the whole of any other file
     faults: list[Finding]
 
 
@@ -35,7 +36,7 @@ def read_headers(paths: Sequence[str]) -> Headers:
 
 
 def _read_all(paths: Sequence[str]) -> Headers:
-    table, faults = np.zeros((len(paths), 4), np.int64), []
+    table, faults = np.zeros((len(paths), 5), np.int64), []
     with progress_bar("Checking images") as advance:
         for image, path in enumerate(paths):
             try:
@@ -44,10 +45,10 @@ def _read_all(paths: Sequence[str]) -> Headers:
                 faults.append(Finding(image, Problem("bad_images", path, None, str(error))))
             if not image % 500:
                 advance(image / len(paths))
-    return Headers(table[:, :2].copy(), table[:, 2], table[:, 3], faults)
+    return Headers(table[:, :2].copy(), table[:, 2], table[:, 3], table[:, 4], faults)
 
 
-def _read_one(path: str) -> tuple[int, int, int, int]:
+def _read_one(path: str) -> tuple[int, ...]:
     try:
         path.encode()  # results name the images, in JSON
         with open(path, "rb") as file:  # noqa: PTH123
@@ -60,15 +61,15 @@ def _read_one(path: str) -> tuple[int, int, int, int]:
         raise BadImageError("the file's name is not UTF-8 text. Rename it.") from error
 
 
-def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
+def _examine(file: BinaryIO) -> tuple[int, ...]:
     length = file.seek(0, io.SEEK_END)
     if length > MAX_BYTES:
         raise BadImageError(f"the file is over the limit of {MAX_BYTES // 2**20:,} MiB. Tile the image.")
     file.seek(max(length - TAIL_BYTES, 0))
     tail = file.read()
-    mark = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, tail), digest_size=7).digest())
+    key = mark = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, tail), digest_size=7).digest())
     if tail.endswith(JPEG_END) and (size := _plain_jpeg_size(file)):
-        return *size, 1, mark
+        return *size, 1, mark, key
     with open_image(file) as image:
         (width, height), turn = image.size, orientation(image)
         if image.format in JPEG_FORMATS:
@@ -76,7 +77,10 @@ def _examine(file: BinaryIO) -> tuple[int, int, int, int]:
                 raise OSError("the end of the JPEG is missing")
         elif not tail.endswith(PNG_END):
             image.load()
-    return (height, width, turn, mark) if TURNS[turn][0] else (width, height, turn, mark)
+    if not tail.endswith((JPEG_END, PNG_END)):  # uncompressed files often agree in their length and their last rows
+        file.seek(0)
+        key = int.from_bytes(hashlib.sha256(file.read()).digest()[:7])
+    return *((height, width) if TURNS[turn][0] else (width, height)), turn, mark, key
 
 
 def _plain_jpeg_size(file: BinaryIO) -> tuple[int, int] | None:

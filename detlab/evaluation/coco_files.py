@@ -64,6 +64,7 @@ class CocoInstances(msgspec.Struct):
     images: list[CocoImage]
     categories: list[CocoCategory]
     annotations: list[CocoAnnotation]
+    crowds_are_difficult: bool = False  # detlab's own key
 
 
 def decode(path: Path, schema: type[Content], *, expected: str) -> Content:
@@ -100,6 +101,7 @@ def read_ground_truth(path: Path) -> GroundTruth:
         boxes=boxes,
         areas=areas,
         crowd=np.array([bool(item.iscrowd) for item in objects], bool),
+        difficult=content.crowds_are_difficult,
     )
 
 
@@ -126,6 +128,7 @@ def ground_truth_as_coco(truth: GroundTruth) -> dict[str, Any]:
     objects = zip(*(column.tolist() for column in columns), strict=True)
     return {
         "info": {"description": "The ground truth as detlab scored it"},
+        **({"crowds_are_difficult": True} if truth.difficult else {}),
         "categories": [{"id": key, "name": name} for key, name in zip(category_ids, truth.classes, strict=True)],
         "images": [{"id": key, "file_name": file, "width": size[0], "height": size[1]} for key, file, size in images],
         "annotations": [

@@ -83,7 +83,7 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
 
     boxes = detections.boxes.take(order[by_group], axis=0)
     object_groups = truth.images * class_count + truth.labels
-    pairs = find_pairs(boxes, groups, truth.boxes, object_groups, truth.crowd, least_iou=IOU_THRESHOLDS[0])
+    pairs = find_pairs(boxes, groups, truth, object_groups, least_iou=IOU_THRESHOLDS[0])
     rows, row_of_pair = np.unique(by_group[pairs.detections], return_inverse=True)
 
     def winners(allowed: Bits) -> Bits:

@@ -10,6 +10,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.evaluation.records import GroundTruth
+
 Indices = NDArray[np.int64]
 Bits = NDArray[np.uint64]
 
@@ -52,13 +54,13 @@ def places_in_runs(keys: Indices) -> Indices:
 def find_pairs(
     boxes: NDArray[np.float64],
     groups: Indices,
-    object_boxes: NDArray[np.float64],
+    truth: GroundTruth,
     object_groups: Indices,
-    crowd: NDArray[np.bool_],
     *,
     least_iou: float,
 ) -> Overlaps:
     """Pair detections with the objects of their group. They come sorted by group, and best first within it."""
+    object_boxes, crowd, regions = truth.boxes, truth.crowd, truth.regions
     firsts = np.searchsorted(groups, object_groups, side="left")
     counts = np.searchsorted(groups, object_groups, side="right") - firsts
     batch_starts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS_AT_ONCE)) + 1
@@ -66,7 +68,7 @@ def find_pairs(
     for batch in np.split(np.arange(len(counts)), batch_starts):
         objects = batch.repeat(counts[batch])
         detections = firsts[objects] + places_in_runs(objects)
-        ious = _iou(boxes.take(detections, axis=0), object_boxes.take(objects, axis=0), crowd[objects])
+        ious = _iou(boxes.take(detections, axis=0), object_boxes.take(objects, axis=0), regions[objects])
         close = np.flatnonzero(ious >= least_iou)
         found.append((detections[close], objects[close], ious[close]))
     detections, objects, ious = map(np.concatenate, zip(*found, strict=True))

@@ -116,7 +116,7 @@ def confusion_pairs(truth: GroundTruth, detections: Detections) -> tuple[Indices
     own class if there is any, and else one of another. Crowds, and the detections of their class on them, are left out.
     """
     found = _one_class_a_box(truth, detections)
-    pairs = find_pairs(found.boxes, found.images, truth.boxes, truth.images, truth.crowd, least_iou=IOU_THRESHOLDS[0])
+    pairs = find_pairs(found.boxes, found.images, truth, truth.images, least_iou=IOU_THRESHOLDS[0])
     differ = found.labels[pairs.detections] != truth.labels[pairs.objects]
     order = stable_order(pairs.turns, pairs.detections, 2 * differ + pairs.crowd)
     pairs, differ = Overlaps(*(column[order] for column in vars(pairs).values())), differ[order]

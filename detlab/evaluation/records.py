@@ -47,6 +47,7 @@ class GroundTruth:
     boxes: NDArray[np.float64]  # [M, 4] xywh
     areas: NDArray[np.float64]  # [M] decides small, medium or large
     crowd: NDArray[np.bool_]  # [M] need not be found, and excuses any number of detections
+    difficult: bool = False  # whether `crowd` marks Pascal VOC's difficult objects
 
     @classmethod
     def from_dataset(cls, dataset: Dataset) -> Self:
@@ -61,7 +62,13 @@ class GroundTruth:
             boxes=xyxy_to_xywh(dataset.boxes).round(9),  # (x + w) - x is the annotated w only after rounding
             areas=dataset.areas,
             crowd=dataset.crowd,
+            difficult=dataset.difficult,
         )
+
+    @property
+    def regions(self) -> NDArray[np.bool_]:
+        """[M] the objects that excuse any detection inside them. A difficult one excuses only a match by IoU."""
+        return self.crowd & (not self.difficult)
 
     def distinct_names(self) -> list[str]:
         """The class names; one that several classes share is followed by the category id."""
@@ -76,7 +83,7 @@ class GroundTruth:
 
     def fingerprint(self) -> str:
         """A digest of all that decides a figure. File names and image sizes are not in it."""
-        digest = hashlib.sha256(repr((self.category_ids, self.image_ids)).encode())
+        digest = hashlib.sha256(repr((self.category_ids, self.image_ids, self.difficult)).encode())
         for array in (self.images, self.labels, self.boxes, self.areas, self.crowd):
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from detlab.data.dataset import Dataset
 from detlab.evaluation.coco_files import RESULTS_FORMAT, CocoResult, IdColumn, decode, detections_of, id_text
 from detlab.evaluation.matching import match
 from detlab.evaluation.pairing import Indices
@@ -21,6 +23,7 @@ from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.scores import Curves, defined_mean
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import absolute
 
 UNKNOWN, AMBIGUOUS = -1, -2
 COCO_CATEGORY_IDS = [key for key in range(1, 91) if key not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -90,6 +93,32 @@ def read_results(path: Path, truth: GroundTruth, *, same_ids: bool = True) -> De
     }
     _refuse_misread(path, truth, candidates)
     return next(iter(candidates.values()))
+
+
+def read_results_on_data(
+    path: Path, data: Path, split: str, skip_bad: bool
+) -> tuple[Dataset, dict[str, int], GroundTruth, Detections]:
+    """Read a split, its counts, and results on it.
+
+    Data with no val split gives its hold-out if that has all the results' images, and otherwise all its images.
+    """
+    from detlab.data.readers import read_data  # late, since scoring against --gt needs no image library
+
+    options: list[dict[str, Any]] = [{}, {"version": 1}, {"whole": True}]
+    while True:
+        read = read_data(data, (split,), skip_bad=skip_bad, **options.pop(0))
+        dataset = read.splits[split]
+        truth = GroundTruth.from_dataset(dataset)
+        paths = tuple(str(absolute(file)) for file in dataset.paths())
+        try:
+            found = read_results(path, replace(truth, files=paths), same_ids=False)
+        except DetlabError:
+            if read.made_split and split == "val":
+                continue
+            raise
+        for note in read.notes:
+            log.info(note)
+        return dataset, read.counts, truth, found
 
 
 def _label_readings(labels: IdColumn, truth: GroundTruth, by_ultralytics: bool) -> Readings:

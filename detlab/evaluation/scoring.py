@@ -1,9 +1,11 @@
 """Scores detections, with detlab's evaluator or with pycocotools, and writes an evaluation's files."""
 
+import copy
 import io
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -84,10 +86,18 @@ def _evaluate(truth: GroundTruth, detections: Detections, *, caps: list[int]) ->
     objects.createIndex()
     results = detections_as_coco(truth, detections)
     evaluation = COCOeval(objects, objects.loadRes(results) if results else COCO(), "bbox")
+    if truth.difficult:  # its matching stays that of crowds, but its IoU is the plain one
+        evaluation.computeIoU = partial(_plain_ious, evaluation)
     evaluation.params.maxDets = caps
     evaluation.evaluate()
     evaluation.accumulate()
     return evaluation
+
+
+def _plain_ious(evaluation: Any, image: int, category: int) -> Any:
+    plain = copy.copy(evaluation)
+    plain._gts = {(image, category): [item | {"iscrowd": 0} for item in evaluation._gts[image, category]]}
+    return type(evaluation).computeIoU(plain, image, category)
 
 
 def _curves(evaluation: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -7,9 +7,12 @@ from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
+from detlab.models.activations import ACTIVATIONS
 from detlab.models.assembly import blaming, build_layers, check_shapes
-from detlab.models.blocks.registry import Fusable
+from detlab.models.blocks.registry import BLOCKS, Fusable
+from detlab.models.code_digests import is_shipped
 from detlab.models.heads.base import Head
+from detlab.models.registry import Factory
 from detlab.models.sites import Site
 from detlab.models.spec import IMAGE, REGIONS, ModelSpec
 from detlab.utils.errors import DetlabError, suggest
@@ -25,8 +28,9 @@ class Detector(nn.Module):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
-        self.class_names: tuple[str, ...] | None = None  # these two are known once it has been trained
+        self.class_names: tuple[str, ...] | None = None  # these three are known once it has been trained
         self.imgsz: int | None = None
+        self.trained_on: bytes | None = None  # 4 bytes of the digest of each training image
 
         self.model, self.features = build_layers(spec, seed)
         sides = zip(self.features, (getattr(module, "side_multiple", 1) for module in self.model), strict=True)
@@ -58,6 +62,12 @@ class Detector(nn.Module):
 
     def site_activations(self) -> dict[str, str]:
         return {name: str(site.activation) for name, site in self.sites().items()}
+
+    def plugins(self) -> dict[str, Factory]:
+        """Return the users' activations and blocks that it is built from, by their kind and name."""
+        used = [(ACTIVATIONS, site.activation.name) for site in self.sites().values()]
+        used += [(BLOCKS, layer.block) for layer in self.spec.layers]
+        return {f"{each.kind} '{name}'": each[name] for each, name in used if not is_shipped(each[name])}
 
     def select(self, target: str, names: list[str]) -> list[str]:
         """Keep those `names` of sites, parameters or modules that lie in a region, a named layer or a pattern."""

@@ -15,7 +15,7 @@ _loaded: list[Path] = []  # a record of imports, as `sys.modules` is
 
 
 def load_plugins(files: Sequence[Path] = ()) -> None:
-    """Import the entry-point group `detlab.plugins` and then `files`, each once."""
+    """Import the entry-point group `detlab.plugins` and then `files`, each once unless it has been edited since."""
     for entry in entry_points(group=GROUP):
         try:
             entry.load()
@@ -24,8 +24,8 @@ def load_plugins(files: Sequence[Path] = ()) -> None:
                 f"The installed plug-in {entry.value} failed: {error!r}. Mend or uninstall it."
             ) from error
     for file in files:
-        if (path := Path(file).resolve()) not in _loaded:
-            _import_file(path)
+        _import_file(path := Path(file).resolve())
+        if path not in _loaded:
             _loaded.append(path)
 
 
@@ -41,9 +41,13 @@ def _import_file(path: Path) -> None:
         raise DetlabError(
             f"{path}: no such Python file. --plugin takes a .py file that registers activations or blocks."
         )
+    source = path.read_bytes()
+    if path in _loaded and getattr(sys.modules.get(name), "__source__", None) == source:
+        return
     sys.modules[name] = module = module_from_spec(spec)
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # the loader would write bytecode beside the file
+        exec(compile(source, path, "exec"), vars(module))  # the loader would write bytecode beside the file
+        vars(module)["__source__"] = source
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else str(path)

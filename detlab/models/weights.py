@@ -1,9 +1,10 @@
 """Weight files: safetensors that carry their own network, activations and class names."""
 
+from base64 import b64encode
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Base64Bytes, PositiveInt
 from torch import Tensor
 
 from detlab.cfg.schema import Schema
@@ -16,15 +17,24 @@ from detlab.utils.tensor_files import read_tensors, write_tensors
 
 class WeightsHeader(Schema):
     format: Literal["weights"] = "weights"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: dict[str, Any]
     class_names: tuple[str, ...] | None
     imgsz: PositiveInt | None
+    trained_on: Base64Bytes | None = None  # since version 2
 
 
 def save_weights(path: Path, model: Detector) -> None:
-    header = WeightsHeader(model=model.spec.to_document(), class_names=model.class_names, imgsz=model.imgsz)
-    write_tensors(path, model.state_dict(), header.model_dump())
+    trained_on = model.trained_on and b64encode(model.trained_on)
+    header = WeightsHeader(
+        model=model.spec.to_document(), class_names=model.class_names, imgsz=model.imgsz, trained_on=trained_on
+    )
+    write_tensors(path, model.state_dict(), header.model_dump(mode="json"))
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], WeightsHeader]:
+    tensors, content = read_tensors(path, "weights", version=2)
+    return tensors, WeightsHeader.parse(content, str(path))
 
 
 def load_weights(path: Path) -> Detector:
@@ -32,10 +42,9 @@ def load_weights(path: Path) -> Detector:
     if path.suffix.lower() in (".pt", ".pth"):
         model, tensors = read_foreign(path)
     else:
-        tensors, content = read_tensors(path, "weights", version=1)
-        header = WeightsHeader.parse(content, str(path))
+        tensors, header = read_weights(path)
         model = Detector(resolve(header.model, str(path)).without_downloads())
-        model.class_names, model.imgsz = header.class_names, header.imgsz
+        model.class_names, model.imgsz, model.trained_on = header.class_names, header.imgsz, header.trained_on
     _load_strictly(model, tensors, str(path))
     return model.eval()
 

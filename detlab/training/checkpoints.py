@@ -1,6 +1,7 @@
 """A run's checkpoint: its latest weights, and the train state that resumes it."""
 
 import dataclasses
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from detlab.models.detector import Detector
 from detlab.models.weights import save_weights
-from detlab.training.results import CHECKPOINT, LAST
+from detlab.training.results import CHECKPOINT, CONFIG, LAST
 from detlab.utils import ranks
+from detlab.utils.errors import DetlabError
 from detlab.utils.tensor_files import read_tensors, write_tensors
 
 SAVING_SHARE = 0.03  # of the time that checkpoints may take,
@@ -62,5 +64,14 @@ class Checkpointer:
 def load_checkpoint(folder: Path) -> tuple[dict[str, Tensor], TrainState] | None:
     if not (folder / CHECKPOINT).exists():
         return None
-    tensors, header = read_tensors(folder / CHECKPOINT, "resume state", version=1)
-    return tensors, msgspec.convert(header, TrainState)
+    try:
+        tensors, header = read_tensors(folder / CHECKPOINT, "resume state", version=1)
+        return tensors, msgspec.convert(header, TrainState)
+    except (DetlabError, msgspec.ValidationError) as error:
+        advice = f"To train this run again from its start, delete {folder / CHECKPOINT} and repeat the command."
+        if (folder / LAST).is_file():
+            command = shlex.join(["detlab", "train", f"--config={folder / CONFIG}", f"--weights={folder / LAST}"])
+            advice = (
+                f"To go on from its last weights in a new run, with the --epochs that are left: {command}\n{advice}"
+            )
+        raise DetlabError(f"The run in {folder} cannot be resumed. {error}\n{advice}") from error

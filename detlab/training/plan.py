@@ -2,23 +2,29 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from detlab.cfg.settings import ResolvedSettings, Settings
+from detlab.data.cache import file_digests
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
-from detlab.data.readers import Data, read_data
+from detlab.data.readers import VERSION, Data, read_data
 from detlab.models.catalogue import load_spec
+from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, transfer
+from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
 from detlab.training.resolve import DEFAULT_MODEL, box_sides, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
+from detlab.training.seen_images import SHORT_DIGEST, trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError, suggest
@@ -38,6 +44,7 @@ class Plan:
     device: torch.device
     phases: list[Phase]
     source: str | None  # a digest of the weights that it starts from
+    digests: dict[str, NDArray[np.uint64]]  # of each split's image files
     command: ClassVar[str] = "train"  # that continues the run
 
     @cached_property
@@ -47,25 +54,34 @@ class Plan:
         in_sites = tuple(f"{site}." for site in self.model.sites())
         weights = {name: tensor for name, tensor in self.model.state_dict().items() if not name.startswith(in_sites)}
         return {
-            **{f"{name} images or labels": split.fingerprint() for name, split in self.data.splits.items()},
+            **{BY_NAME[name]: split.fingerprint() for name, split in self.data.splits.items()},
+            **{CONTENT[name]: split.fingerprint(self.digests[name]) for name, split in self.data.splits.items()},
+            **{f"{CODE} {name}": code_digest(factory) for name, factory in self.model.plugins().items()},
             "network": hashlib.sha256(to_json(network)).hexdigest()[:16],
-            "initial weights": digest(weights),
+            INITIAL_WEIGHTS: digest(weights),
             **({"content of --weights": self.source} if self.source else {}),
         }
 
 
-def load_data(settings: Settings) -> Data:
-    data = read_data(settings.data, ("train", "val"), skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap)
+def load_data(settings: Settings, version: int = VERSION) -> Data:
+    data = read_data(settings.data, skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap, version=version)
     for note in data.notes:
         log.info(note)
     return data
 
 
-def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = False, remote: bool = False) -> Plan:
+def make_plan(
+    settings: Settings,
+    data: Data | None = None,
+    *,
+    swapping: bool = False,
+    remote: bool = False,
+    version: int = VERSION,
+) -> Plan:
     """Plan a run. Every mistake that can be found before the first step is raised here, and nothing is written.
 
     For `swapping`, the model keeps the classes of its weights, where it would take the data's.
-    A `remote` run need not fit this machine's memory.
+    A `remote` run need not fit this machine's memory. `version` is that of `read_data`.
     """
     device = choose_device(settings.device)
     if settings.optimizer not in OPTIMIZERS:
@@ -74,14 +90,21 @@ def make_plan(settings: Settings, data: Data | None = None, *, swapping: bool = 
         ExtraTransforms(settings.augment.albumentations)
     if settings.tensorboard and not find_spec("tensorboard"):
         raise DetlabError("TensorBoard is not installed. Run: pip install 'detlab[tensorboard]'")
-    data = data or load_data(settings)
+    data = data or load_data(settings, version)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
     model = _make_model(settings, source, train, swapping)
     model.head.loss(settings.loss)  # which raises if the head has none
     imgsz = model.imgsz or DEFAULT_IMGSZ
     phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
     resolved = resolve(settings, model, data, device, phases, remote)
-    return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None)
+    digests = {name: file_digests(split.paths()) for name, split in data.splits.items()}
+    seen = trained_on(settings.weights) if settings.weights else None
+    seen = np.zeros(0, SHORT_DIGEST) if seen is None else seen
+    model.trained_on = np.union1d(seen, digests["train"].astype(SHORT_DIGEST)).tobytes()
+    if count := int(np.isin(digests["val"].astype(SHORT_DIGEST), seen).sum()):
+        log.warning(f"{settings.weights} was trained on {count:,} of the val images, which flatters the score.")
+        data = replace(data, counts=data.counts | {"val_images_trained_on": count})
+    return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None, digests)
 
 
 def _make_model(settings: Settings, source: Detector | None, train: Dataset, swapping: bool) -> Detector:

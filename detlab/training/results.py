@@ -9,6 +9,7 @@ from detlab.utils.files import read_json
 
 RESULT, CHECKPOINT, LAST, BEST = "metrics.json", "resume.safetensors", "last.safetensors", "best.safetensors"
 HISTORY, BATCH_PLOT, CURVES_PLOT = "metrics.csv", "batch.jpg", "curves.png"
+CONFIG = "config.yaml"
 DIVERGED = "diverged.txt"  # in place of a result, in a run of a study
 
 
@@ -23,7 +24,7 @@ class TrainResult(Scores):
     data_counts: dict[str, int] = field(default_factory=dict)  # what the readers clipped, left out or found twice
     initial_weights: str  # a digest of all but the activations' own,
     batches: str  # and a checksum of all batches: equal in runs that are paired
-    version: Literal[1] = 1  # of the run folder's format
+    version: Literal[1, 2] = 2  # of the run folder's format
 
     @property
     def folder(self) -> Path:

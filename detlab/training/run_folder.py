@@ -1,5 +1,6 @@
 """The folder of a run: who may write there, and what it says of the run."""
 
+import inspect
 import os
 import platform
 import sys
@@ -9,22 +10,21 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from detlab import __version__
-from detlab.cfg.loader import Options, differences, merge, read_options
+from detlab.cfg.loader import PATHS, Options, differences, merge, read_options
 from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.cfg.yaml_files import write_yaml
+from detlab.data.readers import VERSION
 from detlab.evaluation.scoring import EVALUATION_FILES
+from detlab.training.identity import CODE, ENVIRONMENT, after_move, changed_parts, read_record
 from detlab.training.plan import Plan
-from detlab.training.results import BATCH_PLOT, BEST, CHECKPOINT, CURVES_PLOT, HISTORY, LAST, RESULT
+from detlab.training.results import BATCH_PLOT, BEST, CHECKPOINT, CONFIG, CURVES_PLOT, HISTORY, LAST, RESULT
 from detlab.utils import ranks
 from detlab.utils.devices import describe
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import read_bytes, write_json
+from detlab.utils.files import read_json, write_json
 from detlab.utils.folders import locked
 
-CONFIG, ENVIRONMENT = "config.yaml", "environment.json"
 WRITTEN = (
     "split.json",
     CONFIG,
@@ -38,7 +38,7 @@ WRITTEN = (
     CURVES_PLOT,
     *EVALUATION_FILES,
 )
-MAY_CHANGE = (*INCIDENTAL, "val_every", "data", "model", "weights", "recipe")  # files may move, but not change
+MAY_CHANGE = (*INCIDENTAL, "val_every", *PATHS)  # files may move, but not change
 
 
 @contextmanager
@@ -52,6 +52,9 @@ def opened(folder: Path, plan: Plan, *, resume: bool) -> Iterator[None]:
 def _claim(folder: Path, plan: Plan, resume: bool) -> None:
     if resume and (folder / CONFIG).is_file():
         refuse_changes(folder, plan)
+        stored = read_json(folder / ENVIRONMENT, dict[str, Any]) or {}
+        if plan.identity.keys() - stored["identity"] and not (folder / RESULT).exists():  # version 1 recorded less
+            write_json(folder / ENVIRONMENT, stored | {"identity": plan.identity | stored["identity"]})
         return
     present = [
         name for name in WRITTEN if (folder / name).exists() and not (resume and name in (ENVIRONMENT, "split.json"))
@@ -71,32 +74,52 @@ def resumed_options(folder: str | Path | None, given: Options) -> Options:
         raise DetlabError("--resume continues the run in --out. Give that run's folder.")
     if Path(folder, CONFIG).is_file():
         decided = {key: value for key, value in given.items() if value != "auto" or key in INCIDENTAL}
-        return merge(read_options(Path(folder, CONFIG)), decided)
+        stored = read_options(Path(folder, CONFIG))
+        return merge(after_move(stored, Path(folder), map(stored.get, PATHS)), decided)
     if "data" not in given:
         raise DetlabError(f"{folder} holds no run to resume: it has no {CONFIG}.")
     return given
 
 
+def resumed_version(folder: str | Path | None) -> int:
+    """Return the version of the rules by which the run in `folder`, if there is one, reads its data."""
+    record = read_record(Path(folder)) if folder and Path(folder, CONFIG).is_file() else None
+    return record.version if record else VERSION
+
+
 def refuse_changes(folder: Path, plan: Plan) -> None:
-    """Raise unless the run in `folder` has the settings, the data and the network of `plan`."""
+    """Raise unless the run in `folder` has the settings and the identity of `plan`."""
     stored = Settings.parse(read_options(folder / CONFIG), str(folder / CONFIG))
     changes = differences(stored.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
-    faults = [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
-    if not faults:
-        try:
-            identity = msgspec.json.decode(read_bytes(folder / ENVIRONMENT, limit=2**24))["identity"]
-        except (msgspec.DecodeError, KeyError, TypeError) as error:
-            raise DetlabError(f"{folder / ENVIRONMENT}: damaged, so the run cannot be recognised.") from error
-        changed = differences(identity, plan.identity)
-        changed.pop("initial weights", None)  # they may round differently elsewhere, and the state replaces them
-        faults = [f"the {part} changed" for part in changed]
+    _refuse(
+        folder, [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
+    )
+    refuse_other_identity(folder, plan)
+
+
+def refuse_other_identity(folder: Path, plan: Plan) -> None:
+    if not (record := read_record(folder)) or not record.identity:
+        raise DetlabError(f"{folder / ENVIRONMENT}: damaged or missing, so the run cannot be recognised.")
+    places = {f"{CODE} {name}": _place(factory) for name, factory in plan.model.plugins().items()}
+    parts = changed_parts(record.identity, plan.identity)
+    _refuse(folder, [f"the {part}{places.get(part, '')} changed" for part in parts])
+
+
+def _refuse(folder: Path, faults: list[str]) -> None:
     if faults:
         raise DetlabError(f"{folder} holds another run: {'; '.join(faults)}. Undo that, or give another --out.")
+
+
+def _place(factory: Any) -> str:
+    module = inspect.getmodule(factory)
+    file = getattr(module, "__file__", None)
+    return f" ({file})" if file and not factory.__module__.startswith(("detlab.", "torch.")) else ""
 
 
 def _environment(plan: Plan) -> dict[str, Any]:
     libraries = "torch", "torchvision", "numpy", "albumentations", "pycocotools"
     return {
+        "version": plan.data.version,
         "detlab": __version__,
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in libraries},

@@ -10,7 +10,7 @@ import torch
 import detlab
 
 
-@pytest.fixture(autouse=True, params=["version1.zip"])
+@pytest.fixture(autouse=True, params=["version1.zip", "version2.zip"])
 def unpacked(request, tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).with_name(request.param), tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -29,6 +29,7 @@ def test_a_stopped_run_ends_as_it_would_have():
     torch.testing.assert_close(detlab.load(resumed.weights).state_dict(), whole, atol=2e-3, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_runs_and_takes_another_seed():
     stored = json.loads(Path("study/summary.json").read_text())["arms"]
     aps = [[run["AP"] for run in arm["runs"]] for arm in stored]

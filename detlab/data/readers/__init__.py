@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from detlab.data.dataset import Dataset
 from detlab.data.problems import SKIPPABLE, Problem, refusal, summarise
 from detlab.data.readers.discovery import find_layout
-from detlab.data.readers.reading import DataReading
+from detlab.data.readers.reading import VERSION, DataReading
 from detlab.utils.errors import DetlabError
 
 
@@ -18,17 +20,29 @@ class Data:
     counts: dict[str, int]  # of what was clipped, left out, missing, overlapping or skipped
     notes: list[str]  # sentences for the log
     made_split: dict[str, list[str]] | None  # each split's files, where the data had no val split
+    version: int = VERSION  # of the rules that it was read by
+    unsplit: bool = False  # whether `val` is all of a dataset that has no val split
 
 
 def read_data(
-    source: Path, splits: Sequence[str] = ("train", "val"), *, skip_bad: bool = False, allow_overlap: bool = False
+    source: Path,
+    splits: Sequence[str] = ("train", "val"),
+    *,
+    skip_bad: bool = False,
+    allow_overlap: bool = False,
+    version: int = VERSION,
+    whole: bool = False,
 ) -> Data:
     """Read a dataset folder or YAML. Raises a `DetlabError` that lists the problems which stop training.
 
-    With `skip_bad`, images that are damaged or have a faulty label are left out instead. With `allow_overlap`, the
-    validation images may all be training images.
+    With `skip_bad`, images that are damaged or have a faulty label are left out instead. Training images that are also
+    validation images are left out, unless `allow_overlap` keeps them. With `whole`, data that has no val split gives
+    all its images as `val`.
+
+    A stored run keeps the `version` of the rules that it began with. Version 1 held out images by name, trained on
+    shared ones, dropped VOC's boxes of one pixel's width, and scored its difficult objects as crowds.
     """
-    reading = DataReading(find_layout(Path(source), splits), splits, allow_overlap)
+    reading = DataReading(find_layout(Path(source)), splits, allow_overlap, version, whole)
     if reading.absent:
         raise DetlabError("\n".join(dict.fromkeys(reading.absent.values())))
     problems = [
@@ -38,4 +52,9 @@ def read_data(
     if any(problem.stops for problem in problems):
         raise refusal([problem for problem in reading.problems if problem.stops])
     notes = [f"{source}: read as {reading.layout.format.name}.", *reading.notes, *summarise(problems)]
-    return Data({split: reading.splits[split] for split in splits}, problems, reading.counts, notes, reading.made_split)
+    read = {split: reading.splits[split] for split in splits}
+    if reading.leaks.any():
+        read["train"] = read["train"].select(np.flatnonzero(~reading.leaks))
+        notes.append(f"Training images that are left out because val has them too: {reading.leaks.sum():,}.")
+    unsplit = whole and reading.layout.needs_hold_out
+    return Data(read, problems, reading.counts, notes, reading.made_split, version, unsplit)

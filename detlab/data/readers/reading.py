@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
 from detlab.data.headers import Headers, read_headers
 from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Finding, Problem
@@ -18,10 +19,11 @@ from detlab.data.readers.classes import doubtful_classes, share_classes
 from detlab.data.readers.foreign import refuse_foreign
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.pairing import locate_images
-from detlab.data.readers.splitting import Images, hold_out, overlap
+from detlab.data.readers.splitting import hold_out, hold_out_by_name
 from detlab.utils.errors import DetlabError
 
-COUNTED = *TOLERATED, "empty_labels", "skipped_images", "unused_images"
+COUNTED = *TOLERATED, "empty_labels", "skipped_images", "unused_images", "shared_images_left_out"
+VERSION = 2  # of the rules by which data is read
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,25 +37,37 @@ class _CheckedSplit:
 class DataReading:
     """The wanted splits of a layout, without the images that have faults. Each is in `splits` or in `absent`."""
 
-    def __init__(self, layout: Layout, wanted: Sequence[str], allow_overlap: bool = False) -> None:
-        self.layout, self.root, self.allow_overlap = layout, layout.config.root, allow_overlap
+    def __init__(
+        self,
+        layout: Layout,
+        wanted: Sequence[str],
+        allow_overlap: bool = False,
+        version: int = VERSION,
+        whole: bool = False,
+    ) -> None:
+        self.layout, self.root, self.allow_overlap, self.version = layout, layout.config.root, allow_overlap, version
         self.splits: dict[str, Dataset] = {}
         self.problems: list[Problem] = []
         self.notes = list(layout.notes)
         self.made_split: dict[str, list[str]] | None = None
         self._reader, self._counts = layout.format(layout), Counter(unused_images=layout.unused_images)
-        self._images: list[Images] = []
+        self.keys: dict[str, NDArray[np.int64]] = {}  # of each split's images, as in `Headers`
+        self.leaks: NDArray[np.bool_] = np.zeros(0, bool)  # which training images to leave out, as val has them too
 
         reasons = layout.absent | layout.broken
         for name, files in layout.splits.items():
-            gives = ["train", "val"] if name == "train" and layout.needs_hold_out else [name]
+            gives = [name]
+            if name == "train" and layout.needs_hold_out:
+                gives = ["val"] if whole else ["train", "val"]
             if not set(gives).isdisjoint(wanted):
                 try:
                     source = self._read(files)
                 except DetlabError as error:
                     reasons |= dict.fromkeys(gives, str(error))
                     continue
-                shares = self._hold_out(source) if len(gives) > 1 else {name: np.ones(len(source.headers.marks), bool)}
+                shares = (
+                    self._hold_out(source) if len(gives) > 1 else {gives[0]: np.ones(len(source.headers.keys), bool)}
+                )
                 for split in filter(wanted.__contains__, shares):
                     self._take(split, source, shares[split])
         self.absent = {
@@ -67,7 +81,7 @@ class DataReading:
 
         self.splits = share_classes(self.splits)
         self.problems += doubtful_classes(self.splits)
-        for first, second in combinations(self._images, 2):
+        for first, second in combinations(self.splits, 2):
             self._compare(first, second)
 
     @property
@@ -85,6 +99,8 @@ class DataReading:
         if files.annotation_file:
             (images, findings), unfound = locate_images(self.layout.tree, self.root, files, images), {}
         annotations = replace(annotations, images=images, findings=[*findings, *annotations.findings])
+        if self.version == 1:
+            annotations = replace(annotations, inclusive=False)
         headers = read_headers(images)
         headers.faults[:] = [Finding(image, unfound.get(image, fault)) for image, fault in headers.faults]
         return _CheckedSplit(files, annotations, headers, check(annotations, headers))
@@ -94,7 +110,12 @@ class DataReading:
 
     def _hold_out(self, source: _CheckedSplit) -> dict[str, NDArray[np.bool_]]:
         names = self._relative(source.annotations.images)
-        held = hold_out(names, source.headers.marks)
+        if self.version == 1:
+            held = hold_out_by_name(names, source.headers.marks)
+        else:
+            objects = source.annotations.objects
+            labelled = np.bincount(objects.images[source.checked.usable & ~objects.crowd], minlength=len(names)) > 0
+            held = hold_out(names, source.headers.keys, labelled)
         if not held.any():
             return {"train": ~held}
         shares = {"train": ~held, "val": held}
@@ -132,7 +153,7 @@ class DataReading:
 
         images = np.flatnonzero(kept).tolist()
         paths = [annotations.images[image] for image in images]
-        self._images.append(Images(split, paths, source.headers.marks[kept]))
+        self.keys[split] = source.headers.keys[kept]
         in_order = len(rows) == len(checked.boxes) and (rows[1:] > rows[:-1]).all()
         picked = slice(None) if in_order else rows  # a slice makes no copy
         self.splits[split] = Dataset(
@@ -148,17 +169,30 @@ class DataReading:
             labels=checked.labels[picked],
             areas=checked.areas[picked],
             crowd=objects.crowd[picked],
+            difficult=self.version > 1 and self.layout.format.difficult and bool(objects.crowd[picked].any()),
         )
 
-    def _compare(self, first: Images, second: Images) -> None:
-        problems, identical = overlap(first, second)
-        if identical and second.split == "val" and not self.allow_overlap:
+    def _compare(self, first: str, second: str) -> None:
+        one, other = self.splits[first], self.splits[second]
+        shared = find_shared(one, other, (self.keys[first], self.keys[second]))
+        guarded = (first, second) == ("train", "val") and not self.allow_overlap
+        remedy = "which is left out of training." if guarded else "which flatters the score. Keep it in one split."
+        problems = []
+        for image, original in shared.originals.items():
+            outcome = remedy if shared.leaks[original] and self.version > 1 else "which stays there."
+            cause = f"is the same image as {one.path(original)} in {first}, {outcome}"
+            problems.append(Problem("overlapping_images", str(other.path(image)), None, cause))
+        if guarded and self.version > 1:
+            self.leaks = shared.leaks
+            self._counts.update(shared_images_left_out=int(shared.leaks.sum()))
+        if guarded and (shared.whole or (self.leaks.any() and self.leaks[one.box_images].all())):
             cause = (
-                "every val image is also a train image, so the score would say nothing about new ones. Give val its "
-                "own images, leave it out to have a split made, or train with --set allow_overlap=true."
+                f"every {'val image is also a train' if shared.whole else 'labelled train image is also a val'} image, "
+                "so the score would say nothing about new ones. Give val its own images, leave it out to have a split "
+                "made, or train with --set allow_overlap=true."
             )
             problems.append(Problem("unusable_splits", self.root, None, cause))
-        self._add(second.split, problems)
+        self._add(second, problems)
 
     def _add(self, split: str, problems: list[Problem]) -> None:
         for problem in problems:

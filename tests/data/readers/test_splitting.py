@@ -1,6 +1,10 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from detlab.data.readers import read_data
@@ -38,18 +42,93 @@ def test_files_that_differ_only_far_from_their_ends_are_different_images(tmp_pat
     assert read_data(tmp_path).counts["overlapping_images"] == 0
 
 
-def test_a_made_split_keeps_copies_together_and_changes_little_as_images_are_added():
-    names, marks = [f"{index}.jpg" for index in range(1000)], np.arange(1, 1001)
-    held = hold_out(names, marks)
-    assert held.sum() == 200
-    assert (hold_out(names[:900], marks[:900]) == held[:900]).mean() > 0.98
-    paired = hold_out(names, marks % 500 + 1)
-    assert (paired[:500] == paired[500:]).all()
+def save(pixels, path, *rows, **options):
+    """Write an image of a YOLO dataset, and its labels."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels.save(path, **options)
+    write(Path(str(path.with_suffix(".txt")).replace("/images/", "/labels/")), "".join(rows))
 
 
-def test_copies_stay_together_at_the_edge_of_the_share_and_when_roboflow_augmented_them():
-    copied = hold_out([f"{index}.jpg" for index in range(21)], np.arange(21) // 3 + 1)
-    names = [f"{index // 3}_jpg.rf.{index:032x}.jpg" for index in range(21)]
-    for held in copied, hold_out(names, np.arange(1, 22)):
-        assert sorted(held.reshape(7, 3).sum(axis=1)) == [0, 0, 0, 0, 0, 3, 3]
-    assert hold_out([f"{index}.jpg" for index in range(20)], np.ones(20, np.int64)).sum() == 4
+@pytest.mark.parametrize(
+    ("name", "side", "options"),
+    [
+        ("x.jpg", None, {}),
+        ("x.png", 64, {}),
+        ("x.jpg", 64, {"quality": 30}),
+        ("x.webp", 64, {}),
+        ("x.jpg", 40, {}),
+        ("x.bmp", 150, {}),
+    ],
+)
+def test_copies_of_val_images_are_left_out_of_training_and_counted(shapes, tmp_path, name, side, options):
+    root = shutil.copytree(shapes.parent, tmp_path / "data")
+    for image in sorted((root / "images/val").iterdir())[:7]:
+        copy = root / "images/train" / f"{image.stem}{name}"
+        labels = (root / "labels/val" / f"{image.stem}.txt").read_text()
+        save(Image.open(image).resize((side or 64,) * 2), copy, labels, **options)
+        if not side:
+            shutil.copy(image, copy)
+    data = read_data(root)
+    assert data.splits["train"].fingerprint() == read_data(shapes).splits["train"].fingerprint()
+    assert (data.counts["overlapping_images"], data.counts["shared_images_left_out"]) == (7, 7)
+    assert len(data.splits["val"]) == 8
+    for kept in read_data(root, allow_overlap=True), read_data(root, version=1):
+        assert (len(kept.splits["train"]), kept.counts["shared_images_left_out"]) == (31, 0)
+
+
+def test_roboflows_siblings_are_left_out_but_copies_within_train_stay(tmp_path):
+    yolo_dataset(tmp_path)
+    for split, name, new in (("train", "a", "p_jpg.rf.01"), ("val", "d", "p_jpg.rf.02"), ("train", "b", "q_jpg.rf.03")):
+        for kind, suffix in (("images", ".jpg"), ("labels", ".txt")):
+            file = tmp_path / kind / split / f"{name}{suffix}"
+            (shutil.copy if name == "b" else shutil.move)(file, file.with_name(new + suffix))
+    assert [Path(file).name for file in read_data(tmp_path).splits["train"].files] == [
+        "b.jpg",
+        "c.jpg",
+        "q_jpg.rf.03.jpg",
+    ]
+
+
+@pytest.mark.parametrize(("count", "noise"), [(4, 8), (20, 1)])
+def test_frames_of_a_still_scene_are_no_copies(tmp_path, count, noise):
+    for index in range(count):
+        pixels = np.random.default_rng(index).normal(60, noise, (64, 64, 3)).astype(np.uint8)
+        pixels[16:48, 16:48] += 120
+        split = "train" if index % 4 else "val"
+        save(Image.fromarray(pixels), tmp_path / f"images/{split}/{index}.png", "0 0.5 0.5 0.5 0.5\n")
+    assert read_data(tmp_path).counts["overlapping_images"] == 0
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".bmp"])
+def test_an_image_keeps_its_side_when_files_are_renamed_moved_or_added(tmp_path, suffix):
+    def held(folder, numbers, name):
+        for number in numbers:
+            pixels = np.zeros((48, 48, 3), np.uint8)  # BMP files all end with the same black rows
+            pixels[24:] = np.random.default_rng(number).integers(256, size=(24, 48, 3))
+            save(Image.fromarray(pixels), folder / f"images/{name(number)}{suffix}", f"0 0.5 0.5 0.5 {number / 200}\n")
+        boxes = read_data(folder).splits["val"].boxes
+        return {round((box[3] - box[1]) / 48 * 200) for box in boxes}
+
+    before = held(tmp_path / "one", range(10, 70), str)
+    after = held(tmp_path / "other", range(10, 110), lambda number: f"part{number % 2}/{999 - number}")
+    assert 5 <= len(before) <= 20
+    assert {number for number in after if number < 70} == before
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 2**56), st.booleans()), min_size=2, max_size=6, unique_by=lambda x: x[0] % 2**32)
+)
+def test_both_sides_of_a_small_dataset_get_a_labelled_image_and_copies_stay_together(images):
+    keys, labelled = map(np.array, zip(*images, *images, strict=True))
+    labelled[:2] = labelled[len(images) :][:2] = True
+    held = hold_out([f"{index}.jpg" for index in range(len(keys))], keys, labelled)
+    assert held[labelled].any() and not held[labelled].all()
+    assert (held[: len(images)] == held[len(images) :]).all()
+
+
+def test_a_fifth_is_held_out_and_roboflows_siblings_go_together():
+    keys, labelled = np.random.default_rng(0).integers(2**56, size=6000), np.ones(6000, bool)
+    held = hold_out([f"{index // 3}_jpg.rf.{index:032x}.jpg" for index in range(6000)], keys, labelled)
+    assert set(held.reshape(-1, 3).sum(axis=1)) == {0, 3}
+    assert held.mean() == pytest.approx(0.2, abs=0.03)
+    assert hold_out([f"{index}.jpg" for index in range(20)], np.ones(20, np.int64), labelled[:20]).sum() == 4

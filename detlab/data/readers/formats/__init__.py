@@ -27,6 +27,7 @@ class Format(ABC):
     description: ClassVar[str]  # for someone whose data was not recognised
     suffix: ClassVar[str]
     rank: ClassVar[int]  # where a dataset is annotated in several formats, the lowest is read
+    difficult: ClassVar[bool] = False  # as in `Dataset`
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.config = layout, layout.config

@@ -19,7 +19,7 @@ FLAGS = {"": False, "0": False, "false": False, "no": False, "unspecified": Fals
 class Voc(SidecarFormat):
     key, name, suffix, rank = "voc", "Pascal VOC", ".xml", 2
     description = "an .xml file for each image, beside it or in an `Annotations` folder"
-    usual_folder, class_files, inclusive = "Annotations", ("labelmap.txt",), True
+    usual_folder, class_files, inclusive, difficult = "Annotations", ("labelmap.txt",), True, True
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         if not content.strip():
