@@ -20,8 +20,8 @@ from detlab.utils.errors import DetlabError
 from detlab.utils.threads import in_threads
 
 ROBOFLOW_NAME = re.compile(r"([^/]+)\.rf\.[^/]*$")
-CELLS, CELL_TOLERANCE = 8, 24  # a copy's mean colours on a grid of this side are within so many levels
-DETAIL_SIDE = 64
+CELLS, DETAIL_SIDE = 8, 64  # the sides of the grids on which colours and textures are compared
+COLOUR_SLACK = 4, 600  # a cell's colour may be off by 4 + 600 / side levels in each image: small ones resample badly
 MOST_COPIES = 8, 2  # in each split. Pictures with more look-alikes are frames of a scene that does not move.
 
 Floats = NDArray[np.floating]
@@ -107,7 +107,8 @@ def _look_alike(splits: Sequence[Dataset], keys: Keys) -> list[Pair]:
     def compare() -> _Pairs:
         colours = [np.reshape(in_threads(_colours, side), (len(side), 1 + 3 * CELLS**2)) for side in paths]
         found = []
-        for place, places in _near(colours, [np.full(len(side), CELL_TOLERANCE / 2) for side in paths]):
+        levels = [COLOUR_SLACK[0] + COLOUR_SLACK[1] * slack[side][suspects[side]] for side in (0, 1)]
+        for place, places in _near(colours, levels):
             ones, other = suspects[0][places], int(suspects[1][place])
             close = abs(outlines[0][ones] - outlines[1][other]).max(axis=1) <= slack[0][ones] + slack[1][other]
             ones = ones[close & (keys[0][ones] != keys[1][other])]
@@ -157,17 +158,17 @@ def _colours(path: Path) -> Floats:
 
 
 def _same_detail(*paths: Path) -> bool:
-    """Tell whether two images share their fine texture, which two shots of one scene do not.
+    """Tell whether one image's fine texture is the other's, or a part of it, which two shots of a scene's is not.
 
-    In each cell, the energy of the textures' difference is set against the sum of their energies. That ratio is near 0
-    for a copy, and 1 for unrelated noise.
+    In each cell, the energy of the textures' difference is set against that of the stronger one. That ratio is 0 for an
+    exact copy, 1 where compression wiped the texture out, and 2 for unrelated noise.
     """
     images = [read_image(path) for path in paths]
     side = int(np.clip(min(min(image.shape[:2]) for image in images) // 2, CELLS, DETAIL_SIDE))
     greys = [_shrunk(image, side).mean(axis=2) for image in images]
-    one, other = (grey - cv2.blur(grey, (5, 5)) for grey in greys)
-    ratios = _shrunk((one - other) ** 2, CELLS) / (_shrunk(one**2 + other**2, CELLS) + 4)
-    return bool(np.median(ratios) < 0.3)
+    one, other = (grey - cv2.blur(grey, (3, 3)) for grey in greys)
+    difference, *energies = (_shrunk(texture**2, CELLS) for texture in (one - other, one, other))
+    return bool(np.quantile(difference / (np.maximum(*energies) + 1), 0.75) < 1.3)
 
 
 def _shrunk(image: np.ndarray, side: int) -> Floats:

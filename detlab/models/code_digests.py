@@ -14,11 +14,13 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib.metadata import entry_points
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from detlab.models.plugins import GROUP
 from detlab.models.registry import Factory
 
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -39,7 +41,8 @@ class _Describer:
     """Turns an object into plain values that are the same in every process."""
 
     def __init__(self, factory: Factory) -> None:
-        self.package = factory.__module__.partition(".")[0]  # which is the user's even if it is installed
+        modules = factory.__module__, *(entry.module for entry in entry_points(group=GROUP))
+        self.packages = {module.partition(".")[0] for module in modules}  # which are the user's even if installed
         self.seen: dict[int, object] = {}
 
     def describe(self, value: Any) -> object:
@@ -98,7 +101,7 @@ class _Describer:
         names = dict.fromkeys(step.argval for step in steps if step.opcode in (*dis.hasname, *dis.hasfree))
         values |= {s.argval: sys.modules.get(s.argval) for s in steps if s.opname == "IMPORT_NAME"}
         values |= {s.argval: function.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"}
-        state = set(_written(steps))
+        state = set(_written(steps, values))
         found = [value for name, value in values.items() if name not in state]
         for value in found:  # which grows by what is taken from the user's modules
             yield value
@@ -108,7 +111,7 @@ class _Describer:
 
     def _is_users(self, module: str) -> bool:
         package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
-        return package not in LIBRARIES and (package == self.package or not file.startswith(LIBRARY_FOLDERS))
+        return package not in LIBRARIES and (package in self.packages or not file.startswith(LIBRARY_FOLDERS))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -116,9 +119,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         yield from _instructions(step.argval) if isinstance(step.argval, CodeType) else [step]
 
 
-def _written(steps: list[dis.Instruction]) -> Iterator[str]:
+def _written(steps: list[dis.Instruction], values: Mapping[str, object]) -> Iterator[str]:
     """Yield the outer variables that the code changes, such as counters and caches, whose values are no part of it."""
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        holder = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and isinstance(values.get(step.argval), list | dict | set)
         changed = second.argval in MUTATORS or third.opname in ("STORE_SUBSCR", "COPY")
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and changed):
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (holder and changed):
             yield step.argval

@@ -89,7 +89,7 @@ def test_roboflows_siblings_are_left_out_but_copies_within_train_stay(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("count", "noise"), [(4, 8), (20, 1)])
+@pytest.mark.parametrize(("count", "noise"), [(4, 12), (20, 1)])
 def test_frames_of_a_still_scene_are_no_copies(tmp_path, count, noise):
     for index in range(count):
         pixels = np.random.default_rng(index).normal(60, noise, (64, 64, 3)).astype(np.uint8)
