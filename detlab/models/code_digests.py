@@ -41,7 +41,7 @@ class _Describer:
     """Turns an object into plain values that are the same in every process."""
 
     def __init__(self, factory: Factory) -> None:
-        modules = factory.__module__, *(entry.module for entry in entry_points(group=GROUP))
+        modules = "__main__", factory.__module__, *(entry.module for entry in entry_points(group=GROUP))
         self.packages = {module.partition(".")[0] for module in modules}  # which are the user's even if installed
         self.seen: dict[int, object] = {}
 

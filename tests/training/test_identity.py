@@ -125,6 +125,22 @@ def test_an_installed_plugin_counts_with_its_helper_modules(tmp_path):
     assert digests[0] == digests[1] != digests[2]
 
 
+@pytest.mark.slow
+def test_a_scripts_own_module_has_one_digest_in_the_workers_of_a_study(own, tmp_path):
+    script = """
+import detlab, json, sys, torch
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return 0.5 * x.relu()
+
+detlab.register_activation("scaled")(Scaled())
+print(len(detlab.ablate(acts=["silu", "scaled"], seeds=1, jobs=2, draws=20, **json.loads(sys.argv[1])).arms))
+"""
+    options = json.dumps(own | {"out": tmp_path / "study"}, default=str)
+    assert subprocess.check_output([sys.executable, "-c", script, options]).split()[-1] == b"2"
+
+
 def test_compare_goes_by_the_models_content_and_not_its_name(own, tmp_path):
     detlab.train(out=tmp_path / "a", **own)
     renamed = shutil.copy(own["model"], tmp_path / "renamed.yaml")
