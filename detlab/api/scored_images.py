@@ -1,5 +1,6 @@
 """Which images `val` scores for a weights file."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,9 @@ from detlab.data.cache import file_digests
 from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
 from detlab.data.readers import read_data
+from detlab.evaluation.coco_files import read_ground_truth
+from detlab.evaluation.records import GroundTruth
+from detlab.evaluation.scoring import GROUND_TRUTH_FILE
 from detlab.training.seen_images import SHORT_DIGEST, trained_on
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
@@ -18,6 +22,8 @@ def for_weights(weights: Path, data: Path, split: str, skip_bad: bool) -> tuple[
     seen = trained_on(weights)
     read = read_data(data, (split,), skip_bad=skip_bad, whole=split == "val" and seen is not None)
     if read.made_split and seen is None and weights.suffix.lower() != ".onnx":  # they are weights of version 1
+        if split == "val" and (found := _run_hold_out(weights.parent, data, skip_bad)):
+            return found
         read = read_data(data, (split,), skip_bad=skip_bad, version=1)
     for note in read.notes:
         log.info(note)
@@ -48,3 +54,26 @@ def for_weights(weights: Path, data: Path, split: str, skip_bad: bool) -> tuple[
     left_out = len(dataset) - len(unseen)
     log.info(f"The data has no val split, so all its images are scored but the {left_out:,} that were trained on.")
     return unseen, read.counts | {"trained_images_left_out": left_out}
+
+
+def _run_hold_out(folder: Path, data: Path, skip_bad: bool) -> tuple[Dataset, dict[str, int]] | None:
+    """Find the images that a run of version 1 held out, by their boxes, in data that has since been changed."""
+    if not all((folder / name).is_file() for name in ("split.json", GROUND_TRUTH_FILE)):
+        return None
+    read = read_data(data, ("val",), skip_bad=skip_bad, whole=True, version=1)
+    dataset, truth = read.splits["val"], read_ground_truth(folder / GROUND_TRUTH_FILE)
+    held, present = dict(zip(truth.files, _boxes(truth), strict=True)), _boxes(GroundTruth.from_dataset(dataset))
+    renamed = set(held.values()) & {boxes for boxes, uses in Counter(present).items() if boxes and uses == 1}
+    pairs = enumerate(zip(dataset.files, present, strict=True))
+    found = dataset.select(
+        np.array([at for at, (file, boxes) in pairs if boxes in renamed or held.get(file) == boxes], int)
+    )
+    if found.crowd.all():
+        return None
+    log.info(f"The data has no val split, so the {len(found):,} images that the run in {folder} held out are scored.")
+    return found, read.counts
+
+
+def _boxes(truth: GroundTruth) -> list[bytes]:
+    """Return each image's boxes as bytes. Those of a dataset, and of a run's file, are sorted by image."""
+    return [part.tobytes() for part in np.split(truth.boxes, np.searchsorted(truth.images, range(1, len(truth.files))))]

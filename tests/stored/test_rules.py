@@ -36,6 +36,14 @@ def test_weights_are_scored_on_their_own_hold_out(weights):
     assert files == stored("runs/flat/whole/split.json")["val"]
 
 
+def test_a_runs_hold_out_is_found_after_its_files_were_renamed():
+    new = {file: f"images/train/{Path(file).stem[::-1]}x.jpg" for file in stored("runs/flat/whole/split.json")["val"]}
+    for file in list(Path("flat").glob("*/train/*")):
+        file.rename(file.with_stem(f"{file.stem[::-1]}x"))
+    detlab.val("runs/flat/whole/last.safetensors", "flat/data.yaml", out="scored")
+    assert {image["file_name"] for image in stored("scored/ground_truth.json")["images"]} == set(new.values())
+
+
 @pytest.mark.slow
 def test_a_study_takes_a_seed_and_an_arm_on_its_own_split_and_then_notices_an_edit():
     before = [arm["runs"][0]["AP"] for arm in stored("study/summary.json")["arms"]]
