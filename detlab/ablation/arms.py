@@ -23,10 +23,10 @@ Reader = Callable[[Settings, int], Data]
 
 def data_reader() -> Reader:
     """Return a function like `load_data` that reads each dataset only once."""
-    read: dict[tuple[Path, bool, bool, int], Data] = {}
+    read: dict[tuple[Path, bool, bool, int, Path | None], Data] = {}
 
     def reader(settings: Settings, version: int = VERSION) -> Data:
-        key = absolute(settings.data), settings.skip_bad, settings.allow_overlap, version
+        key = absolute(settings.data), settings.skip_bad, settings.allow_overlap, version, settings.weights
         if key not in read:
             read[key] = load_data(settings, version)
         return read[key]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from detlab.data.cache import file_digests
+from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
 from detlab.data.readers import read_data
 from detlab.evaluation.coco_files import read_ground_truth
 from detlab.evaluation.records import GroundTruth
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE
-from detlab.training.seen_images import SHORT_DIGEST, trained_on
+from detlab.training.seen_images import trained_on
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 

@@ -102,7 +102,7 @@ def _look_alike(splits: Sequence[Dataset], keys: Keys) -> list[Pair]:
     for other, ones in _near(outlines, slack):
         suspected[0][ones] = suspected[1][other] = True
     suspects = [np.flatnonzero(mask) for mask in suspected]
-    paths = [[split.path(image) for image in images] for split, images in zip(splits, suspects, strict=True)]
+    paths = [[split.path(image) for image in images.tolist()] for split, images in zip(splits, suspects, strict=True)]
 
     def compare() -> _Pairs:
         colours = [np.reshape(in_threads(_colours, side), (len(side), 1 + 3 * CELLS**2)) for side in paths]

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from detlab.cfg.settings import ResolvedSettings, Settings
-from detlab.data.cache import file_digests
+from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.readers import VERSION, Data, read_data
@@ -24,7 +24,7 @@ from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
 from detlab.training.resolve import DEFAULT_MODEL, box_sides, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
-from detlab.training.seen_images import SHORT_DIGEST, trained_on
+from detlab.training.seen_images import trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError, suggest
@@ -64,7 +64,10 @@ class Plan:
 
 
 def load_data(settings: Settings, version: int = VERSION) -> Data:
-    data = read_data(settings.data, skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap, version=version)
+    seen = trained_on(settings.weights) if settings.weights else ()
+    data = read_data(
+        settings.data, skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap, version=version, seen=seen
+    )
     for note in data.notes:
         log.info(note)
     return data

@@ -7,14 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.cfg.loader import PATHS, read_options
-from detlab.data.cache import file_digests
+from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.readers import read_data
 from detlab.models.weights import read_weights
 from detlab.training.identity import BY_NAME, after_move, read_record
 from detlab.training.results import CONFIG
 from detlab.utils.errors import DetlabError
-
-SHORT_DIGEST = "<u4"  # after training on all of COCO, one new image in 36,000 is mistaken for a known one
 
 
 def trained_on(weights: Path) -> NDArray[np.uint32] | None:

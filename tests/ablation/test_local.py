@@ -15,23 +15,22 @@ from detlab.ablation import local
 from detlab.ablation.arms import data_reader, plan_arm
 
 # It has no guard for `__main__`. In a worker, its activation waits in the middle of a run for the test to act.
-SCRIPT = """
+ACTIVATION = """
 import os, pathlib, time, torch, detlab
 
-parent, calls = os.getpid(), []
+calls = []
 
 @detlab.register_activation("halved")
 def halved(x):
-    if os.getpid() != parent and x.requires_grad and not x.is_meta and len(x) == 8:
+    if os.environ.get("TEST_PARENT") == str(os.getppid()) and x.requires_grad and not x.is_meta and len(x) == 8:
         calls.append(1)
         if len(calls) == 25:
             pathlib.Path("waiting").touch()
             while not pathlib.Path("go on").exists():
                 time.sleep(0.05)
     return x / 2
-
-detlab.ablate(**{options!r})
 """
+SCRIPT = ACTIVATION + 'os.environ["TEST_PARENT"] = str(os.getpid())\ndetlab.ablate(**{options!r})'
 
 
 def wait_until(condition):
@@ -47,6 +46,7 @@ def has_ended(process):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, small, tmp_path, no_figures):
     options = small | {"data": str(small["data"]), "epochs": 10, "out": str(tmp_path / "study")}
@@ -71,7 +71,7 @@ def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, s
     assert len(workers) >= 2
     assert not (run / "metrics.json").exists()
 
-    detlab.register_activation("halved")(lambda x: x / 2)
+    exec(ACTIVATION, {"__name__": "__main__"})
     detlab.ablate(out=tmp_path / "study", jobs=1)
     assert number == signal.SIGKILL or "Resuming after step" in (run / "train.log").read_text()
     straight = detlab.train(config=run / "config.yaml", out=tmp_path / "straight")

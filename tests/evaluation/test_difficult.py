@@ -5,6 +5,7 @@ import json
 import pytest
 
 import detlab
+from detlab.data.readers import read_data
 from tests.data.written import Picture, voc_text, write, write_images
 
 PICTURE = Picture("a", (200, 200), [("cat", 0, 0, 120, 120), ("cat", 150, 150, 190, 190)])
@@ -28,5 +29,6 @@ def test_boxes_inside_a_difficult_object_are_false_unless_they_match_it(tmp_path
     truth, found = tmp_path / "out/ground_truth.json", tmp_path / "out/predictions.json"
     assert detlab.val(gt=truth, detections=found).metrics == pytest.approx(result.metrics)
     assert pytest.approx(result.mAP) == detlab.compare(gt=truth, detections=[found, found], draws=20).arms[0].AP
+    assert read_data(write(data, f"val: [JPEGImages, {truth}]\n"), ["val"]).splits["val"].difficult
     write(truth, truth.read_text().replace('"crowds_are_difficult":true,', ""))
     assert detlab.val(gt=truth, detections=found).mAP50 == pytest.approx(1)

@@ -44,6 +44,13 @@ def test_a_runs_hold_out_is_found_after_its_files_were_renamed():
     assert {image["file_name"] for image in stored("scored/ground_truth.json")["images"]} == set(new.values())
 
 
+@pytest.mark.parametrize("weights", ["runs/flat/whole/last.safetensors", "alone.safetensors"])
+def test_fine_tuning_holds_out_no_image_that_the_weights_were_trained_on(weights):
+    shutil.copy("runs/flat/whole/last.safetensors", "alone.safetensors")
+    detlab.train(weights=weights, data="flat/data.yaml", epochs=1, plots=False, out="tuned")
+    assert set(stored("tuned/split.json")["val"]) <= set(stored("runs/flat/whole/split.json")["val"])
+
+
 @pytest.mark.slow
 def test_a_study_takes_a_seed_and_an_arm_on_its_own_split_and_then_notices_an_edit():
     before = [arm["runs"][0]["AP"] for arm in stored("study/summary.json")["arms"]]

@@ -9,7 +9,7 @@ import numpy as np
 from detlab.data.dataset import Dataset
 from detlab.data.problems import SKIPPABLE, Problem, refusal, summarise
 from detlab.data.readers.discovery import find_layout
-from detlab.data.readers.reading import VERSION, DataReading
+from detlab.data.readers.reading import VERSION, DataReading, Seen
 from detlab.utils.errors import DetlabError
 
 
@@ -32,17 +32,19 @@ def read_data(
     allow_overlap: bool = False,
     version: int = VERSION,
     whole: bool = False,
+    seen: Seen = (),
 ) -> Data:
     """Read a dataset folder or YAML. Raises a `DetlabError` that lists the problems which stop training.
 
     With `skip_bad`, images that are damaged or have a faulty label are left out instead. Training images that are also
     validation images are left out, unless `allow_overlap` keeps them. With `whole`, data that has no val split gives
-    all its images as `val`.
+    all its images as `val`. A hold-out avoids the images that a run's starting weights have `seen`, which are given by
+    their short digests, or as None if they are not known.
 
     A stored run keeps the `version` of the rules that it began with. Version 1 held out images by name, trained on
     shared ones, dropped VOC's boxes of one pixel's width, and scored its difficult objects as crowds.
     """
-    reading = DataReading(find_layout(Path(source)), splits, allow_overlap, version, whole)
+    reading = DataReading(find_layout(Path(source)), splits, allow_overlap, version, whole, seen)
     if reading.absent:
         raise DetlabError("\n".join(dict.fromkeys(reading.absent.values())))
     problems = [

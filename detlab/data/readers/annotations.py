@@ -83,6 +83,7 @@ class Annotations:
     named: bool = True
     fractions: bool = False  # the boxes are fractions of the image, not pixels
     inclusive: bool = False  # both bounds are pixels of the box, so equal bounds make it one pixel wide
+    difficult: bool = False  # as in `Dataset`
     item: str = ""  # how to name an object's place where that is not a line, as in "annotations[{}]"
     findings: list[Finding] = field(default_factory=list)
 

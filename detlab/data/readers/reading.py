@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, repeat
+from itertools import combinations, compress, repeat
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
 from detlab.data.headers import Headers, read_headers
@@ -19,10 +20,11 @@ from detlab.data.readers.classes import doubtful_classes, share_classes
 from detlab.data.readers.foreign import refuse_foreign
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.pairing import locate_images
-from detlab.data.readers.splitting import hold_out, hold_out_by_name
+from detlab.data.readers.splitting import hold_out, hold_out_by_name, without_seen
 from detlab.utils.errors import DetlabError
 
 COUNTED = *TOLERATED, "empty_labels", "skipped_images", "unused_images", "shared_images_left_out"
+Seen = Sequence[int] | NDArray[np.uint32] | None
 VERSION = 2  # of the rules by which data is read
 
 
@@ -44,8 +46,10 @@ class DataReading:
         allow_overlap: bool = False,
         version: int = VERSION,
         whole: bool = False,
+        seen: Seen = (),
     ) -> None:
         self.layout, self.root, self.allow_overlap, self.version = layout, layout.config.root, allow_overlap, version
+        self._seen = seen
         self.splits: dict[str, Dataset] = {}
         self.problems: list[Problem] = []
         self.notes = list(layout.notes)
@@ -100,7 +104,7 @@ class DataReading:
             (images, findings), unfound = locate_images(self.layout.tree, self.root, files, images), {}
         annotations = replace(annotations, images=images, findings=[*findings, *annotations.findings])
         if self.version == 1:
-            annotations = replace(annotations, inclusive=False)
+            annotations = replace(annotations, inclusive=False, difficult=False)
         headers = read_headers(images)
         headers.faults[:] = [Finding(image, unfound.get(image, fault)) for image, fault in headers.faults]
         return _CheckedSplit(files, annotations, headers, check(annotations, headers))
@@ -116,6 +120,8 @@ class DataReading:
             objects = source.annotations.objects
             labelled = np.bincount(objects.images[source.checked.usable & ~objects.crowd], minlength=len(names)) > 0
             held = hold_out(names, source.headers.keys, labelled)
+            if self._seen is None or len(self._seen):
+                held = without_seen(held, self._were_seen(source, names), source.headers.keys, labelled)
         if not held.any():
             return {"train": ~held}
         shares = {"train": ~held, "val": held}
@@ -125,6 +131,14 @@ class DataReading:
             "held out for it, the same ones in every run."
         )
         return shares
+
+    def _were_seen(self, source: _CheckedSplit, names: Sequence[str]) -> NDArray[np.bool_]:
+        if self._seen is None:  # weights of version 1, which may have been trained on this data
+            return ~hold_out_by_name(names, source.headers.marks)
+        seen = source.headers.keys > 0
+        digests = file_digests(list(compress(source.annotations.images, seen)))
+        seen[seen.copy()] = np.isin(digests.astype(SHORT_DIGEST), self._seen)
+        return seen
 
     def _take(self, split: str, source: _CheckedSplit, chosen: NDArray[np.bool_]) -> None:
         """Make a split of the chosen images, with the problems that concern them."""
@@ -169,7 +183,7 @@ class DataReading:
             labels=checked.labels[picked],
             areas=checked.areas[picked],
             crowd=objects.crowd[picked],
-            difficult=self.version > 1 and self.layout.format.difficult and bool(objects.crowd[picked].any()),
+            difficult=annotations.difficult and bool(objects.crowd[picked].any()),
         )
 
     def _compare(self, first: str, second: str) -> None:

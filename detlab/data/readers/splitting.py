@@ -29,6 +29,15 @@ def hold_out(names: Sequence[str], keys: NDArray[np.int64], labelled: NDArray[np
     return draws <= np.clip(VALIDATION_SHARE, deciding[0], np.nextafter(deciding[-1], 0))
 
 
+def without_seen(
+    held: NDArray[np.bool_], seen: NDArray[np.bool_], keys: NDArray[np.int64], labelled: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """Exchange the held images that a run's starting weights have `seen` for the nearest that they have not."""
+    unseen = np.flatnonzero(~seen)
+    chosen = unseen[np.lexsort((keys[unseen] % 2**32, ~held[unseen]))][: held.sum()]
+    return np.isin(np.arange(len(held)), chosen) if labelled[chosen].any() else held
+
+
 def hold_out_by_name(names: Sequence[str], marks: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Return [N] the hold-out of run folders of version 1. Names decide it, and copies of one image go together."""
     originals = (name.partition(".rf.")[0] for name in names)  # Roboflow's augmented copies differ only after this

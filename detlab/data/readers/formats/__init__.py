@@ -27,7 +27,6 @@ class Format(ABC):
     description: ClassVar[str]  # for someone whose data was not recognised
     suffix: ClassVar[str]
     rank: ClassVar[int]  # where a dataset is annotated in several formats, the lowest is read
-    difficult: ClassVar[bool] = False  # as in `Dataset`
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.config = layout, layout.config
@@ -53,6 +52,7 @@ class SidecarFormat(Format):
     class_files: ClassVar[tuple[str, ...]] = ()  # patterns for the names of files that list the classes
     numbered: ClassVar[bool] = False  # labels give classes by number, so each folder may have a list of its own
     inclusive: ClassVar[bool] = False  # as in `Annotations`
+    difficult: ClassVar[bool] = False  # as in `Annotations`
     item: ClassVar[str] = ""  # as in `Annotations`
     max_bytes: ClassVar[int] = MAX_LABEL_BYTES
 
@@ -66,7 +66,9 @@ class SidecarFormat(Format):
         names = list(self.config.names.values()) or self.order_classes(used)
         images, classes = (files.images, image_ids(files.images), files.label_files), list(enumerate(names, start=1))
         meanings = meanings_by_name(objects.written, names)
-        return Annotations(*images, objects, classes, meanings, inclusive=self.inclusive, item=self.item)
+        return Annotations(
+            *images, objects, classes, meanings, inclusive=self.inclusive, difficult=self.difficult, item=self.item
+        )
 
     def order_classes(self, used: list[str]) -> list[str]:
         """The classes of a dataset whose YAML names none."""

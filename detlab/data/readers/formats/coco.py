@@ -61,6 +61,7 @@ class _Instances(msgspec.Struct):
     images: list[_Image]
     annotations: list[msgspec.Raw]  # decoded one by one, which saves memory and finds every bad one
     categories: list[_Category] | None = None
+    crowds_are_difficult: bool = False  # detlab's own key
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class _Content:
     categories: list[tuple[Id, str]]
     named: bool
     objects: Objects
+    difficult: bool
 
     @property
     def faults(self) -> list[Finding]:
@@ -101,7 +103,13 @@ class Coco(Format):
         ]
         images = content.names, content.image_ids, [file] * len(content.names)
         return Annotations(
-            *images, content.objects, content.categories, meanings, content.named, item="annotations[{}]"
+            *images,
+            content.objects,
+            content.categories,
+            meanings,
+            content.named,
+            difficult=content.difficult,
+            item="annotations[{}]",
         )
 
 
@@ -112,6 +120,7 @@ def as_coco(dataset: Dataset) -> dict[str, Any]:
     objects = zip(*(column.tolist() for column in columns), strict=True)
     return {
         "info": {"description": DESCRIPTION},
+        **({"crowds_are_difficult": True} if dataset.difficult else {}),
         "categories": [
             {"id": key, "name": name} for key, name in zip(dataset.category_ids, dataset.classes, strict=True)
         ],
@@ -169,7 +178,8 @@ def _parse(file: str) -> _Content:
         key=lambda category: int(category[0]) if re.fullmatch(r"-?\d{1,18}", str(category[0])) else math.inf
     )
     named = any(category.name not in (None, "") for category in content.categories)
-    return _Content([image.file_name for image in content.images], image_ids, categories, named, objects)
+    names = [image.file_name for image in content.images]
+    return _Content(names, image_ids, categories, named, objects, content.crowds_are_difficult)
 
 
 def _decode(file: str) -> _Instances:
