@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from detlab.api import ablation
 from detlab.cli.common import command, output, table
 from detlab.cli.compare import print_comparison
+from detlab.cli.options import TRAIN_OPTIONS
 
 if TYPE_CHECKING:
     from detlab.ablation.runner import QueuedStudy
@@ -28,4 +29,4 @@ def print_study(result: "StudyResult | QueuedStudy") -> None:
     output.print("", result.conclusion, result.conditions, f"Report: {result.report}", sep="\n", soft_wrap=True)
 
 
-ablate = command(ablation.ablate, print_study, positional="study", omit=("arms", "axes", "slurm", "config", "set"))
+ablate = command(ablation.ablate, print_study, "study", ("arms", "axes", "slurm", "config", "set"), TRAIN_OPTIONS)

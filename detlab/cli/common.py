@@ -15,11 +15,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
 from detlab.utils.files import to_json
 
 Result = TypeVar("Result")
 ALIASES = {
+    "model": "--cfg",
     "imgsz": ("--img", "--img-size"),
     "batch": "--batch-size",
     "conf": "--conf-thres",
@@ -57,19 +57,23 @@ COMMON = Common()
 
 
 def command(
-    function: Callable[..., Result], show: Callable[[Result], None], positional: str = "", omit: Collection[str] = ()
+    function: Callable[..., Result],
+    show: Callable[[Result], None],
+    positional: str = "",
+    omit: Collection[str] = (),
+    options: Any = None,
 ) -> Callable[..., None]:
     """Make a command of a public function, whose signature and docstring declare its options.
 
-    Of a union, an option takes Path or else the first type, and `**options` stands for the options of `train`.
+    Of a union, an option takes Path or else the first type, and `**options` stands for the dataclass `options`.
     """
 
-    def run(*values: Any, common: Common = COMMON, options: TrainOptions = TRAIN_OPTIONS, **keywords: Any) -> None:
-        common.run(lambda: function(*values, **keywords, **options.given()), show)
+    def run(*values: Any, common: Common = COMMON, options: Any = options, **keywords: Any) -> None:
+        common.run(lambda: function(*values, **keywords, **(options.given() if options else {})), show)
 
     def option(declared: inspect.Parameter) -> inspect.Parameter:
         if declared.kind is declared.VAR_KEYWORD:
-            return shared["options"]
+            return shared["options"].replace(annotation=type(options))
         types = get_args(declared.annotation) if isinstance(declared.annotation, UnionType) else [declared.annotation]
         hint = Path if Path in types else types[0]
         if declared.default is None:

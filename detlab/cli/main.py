@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 from detlab import __version__
 from detlab.utils.errors import DetlabError, StoppedError
@@ -62,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 128 + error.signal
     except (DetlabError, CycloptsError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        advice = isinstance(error, CycloptsError) and _advise_on_setting(error)
+        print(f"Error: {advice or error}", file=sys.stderr)
         return 2
     except MemoryError:
         print("Error: Out of memory. Give a smaller --batch or --imgsz, or stop other programs.", file=sys.stderr)
@@ -70,6 +71,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _advise_on_setting(error: CycloptsError) -> str | None:
+    """Say how to give a setting that was typed as `fliplr=0`, or as an option that it does not have."""
+    from detlab.cfg.settings import Settings
+    from detlab.cfg.translation import ADVICE, RENAMED
+
+    if not {"train", "ablate", "swap"} & set(error.command_chain or ()):
+        return None
+    if isinstance(error, UnknownOptionError):
+        word = error.token.keyword or error.token.value
+    elif isinstance(error, UnusedCliTokensError) and error.unused_tokens:
+        word = error.unused_tokens[0]
+    else:
+        return None
+    key = word.partition("=")[0].lstrip("-").replace("-", "_")
+    if key in ADVICE:
+        return f"{word}: {ADVICE[key]}"
+    if key in (*RENAMED, *Settings.dotted_keys()):
+        return f"{word}: give this setting as --set {key}=VALUE."
+    return None
 
 
 def _start_cuda_driver() -> None:

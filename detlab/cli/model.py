@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from detlab.cli.common import COMMON, Common, output, table
+from detlab.cli.common import ALIASES, COMMON, Common, output, table
 
 if TYPE_CHECKING:
     from detlab.models.summary import Summary
@@ -18,7 +18,7 @@ def model(
     scale: str | None = None,
     act: str | None = None,
     nc: int | None = None,
-    imgsz: Annotated[int, Parameter(alias=("--img", "--img-size"))] = 640,
+    imgsz: Annotated[int, Parameter(alias=ALIASES["imgsz"])] = 640,
     sites: bool = False,
     save: Path | None = None,
     common: Common = COMMON,

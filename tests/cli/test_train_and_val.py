@@ -10,6 +10,7 @@ from detlab.cli.main import COMMANDS, main
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_train_py_and_val_py_agree_and_take_yolov5s_spellings(tiny, tmp_path, capsys):
     plugin = tmp_path / "mine.py"
     plugin.write_text(
@@ -40,7 +41,8 @@ def test_train_py_and_val_py_agree_and_take_yolov5s_spellings(tiny, tmp_path, ca
     [
         ("--epoch 3", "--epochs"),
         ("--epochs 0", "epochs is 0"),
-        ("--epochs many", "--epochs"),
+        ("--epochs many", "epochs is 'many'"),
+        ("--steps 3 --epochs 3", "Give one of them"),
         ("--epochs 3 --time 1m", "Give one of them"),
         ("--time 10", "Give it a unit"),
         ("--imgsz 100", "Try 112"),
@@ -48,7 +50,14 @@ def test_train_py_and_val_py_agree_and_take_yolov5s_spellings(tiny, tmp_path, ca
         ("--lr nan", "lr is nan"),
         ("--act hardswsh", "Did you mean 'hardswish'"),
         ("--act silu,nek=relu", "Did you mean 'neck'"),
-        ("--set mosaic=0", "Did you mean 'augment.mosaic'"),
+        ("--set hue=0", "Did you mean 'augment.hue'"),
+        ("--set lr0=0.01", "not that of Muon"),
+        ("--lr0 0.01", "not that of Muon"),
+        ("lr0=0.01", "not that of Muon"),
+        ("fliplr=0", "--set fliplr=VALUE"),
+        ("--sync-bn", "--set sync_bn=VALUE"),
+        ("--patience 5", "no early stopping"),
+        ("--project runs", "--out"),
         ("--set epochs", "expected key=value"),
         ("--set optimizer=adam", "Did you mean 'adamw'"),
         ("--set freeze=*", "freeze"),
@@ -66,6 +75,16 @@ def test_a_mistake_gets_one_message_and_status_2_before_anything_is_written(
     assert main(["train", "--json", "--data", str(tiny["data"]), "--model", tiny["model"], *arguments.split()]) == 2
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out and not list(tmp_path.iterdir())
+
+
+def test_options_reach_the_settings_with_their_types(monkeypatch):
+    given = {}
+    monkeypatch.setattr("detlab.train", lambda out, resume, started, **options: given.update(options) or {})
+    words = "--data d --cfg m --img-size 64 --batch-size auto --steps 7 --lr 1e-3 --seed 0 --device 0 --amp false"
+    assert main(["train", "--json", *words.split(), "--weights", "", "--skip-bad", "--hyp", "h.yaml"]) == 0
+    numbers = {"imgsz": 64, "steps": 7, "lr": 0.001, "seed": 0}
+    texts = {"data": "d", "model": "m", "batch": "auto", "device": "0", "amp": "false"}
+    assert given == numbers | texts | {"skip_bad": True, "config": Path("h.yaml")}
 
 
 def test_no_help_imports_torch():
