@@ -1,6 +1,7 @@
 """The manual's commands and examples run, page by page and in order, at a small size."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -15,11 +16,14 @@ import pytest
 import torch
 
 import detlab
+from detlab.cfg.translation import MISSING, RENAMED
 from detlab.cli.main import main
+from detlab.data.demo import write_shapes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {"steps": 1, "imgsz": 64, "batch": 2, "plots": False, "amp": "off", "device": "cpu"}
+STUDY = "seeds=1, jobs=1, model='tiny.yaml'"
 TESTED_ELSEWHERE = r"^(?!detlab)|detlab demo|--download|--device 0,|runs/coco|yolov5n\.pt"
 
 
@@ -34,10 +38,18 @@ def users_files(tiny, shapes, tmp_path_factory):
     for name in ("DATA", "OTHER_DATA"):
         shutil.copytree(shapes.parent, folder / name)
     shutil.copytree(folder / "DATA/images/val", folder / "photos")
+    shutil.copy(tiny["model"], folder / "tiny.yaml")
+    write_shapes(folder / "bccd", train=4, val=2, size=64)
+    for kind in ("images", "labels"):
+        shutil.copytree(folder / "DATA" / kind / "val", folder / "bccd" / kind / "test")
+    with (folder / "bccd/data.yaml").open("a") as description:
+        description.write("test: images/test\n")
     for act in ("relu", "silu"):
         run = detlab.train(**tiny, act=act, out=folder / f"runs/{act}-0").folder
     copies = {"best.safetensors": "best.safetensors", "instances.json": "ground_truth.json"}
-    for name, source in (copies | dict.fromkeys(["results.json", "A.json", "B.json"], "predictions.json")).items():
+    for name, source in (
+        copies | dict.fromkeys(["results.json", "predictions.json", "A.json", "B.json"], "predictions.json")
+    ).items():
         shutil.copy(run / source, folder / name)
     shutil.copy(files("ultralytics") / "cfg/models/v8/yolov8.yaml", folder / "their-yolov8.yaml")
     video = cv2.VideoWriter(folder / "clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 10, (64, 64))
@@ -47,14 +59,22 @@ def users_files(tiny, shapes, tmp_path_factory):
 
 
 def shrunk(line):
-    line = re.sub(r"--(epochs|imgsz|time) \S+", "", line).replace("--seeds 8", "--seeds 2")
+    """Make a command small. A tiny network stands in for YOLOv8n, which the examples in Python still train."""
+    line = re.sub(r"--(epochs|imgsz|time) \S+|--model yolov8n", "", line).replace("--seeds 8", "--seeds 2")
     line = re.sub(r"--seeds [3-5]", "--seeds 1", line)
     words = [found for word in shlex.split(line, comments=True) for found in sorted(glob(word)) or [word]][1:]  # noqa: PTH207
     if words[0] in ("train", "ablate", "swap") and ("--data" in words or "study.yaml" in words):
         words += [f"--set={key}={value}" for key, value in SMALL.items()]
-    return words + ["--jobs=1"] * (words[0] == "ablate") + ["--calibration-images=2"] * ("--int8" in words)
+        if not {"--model", "--weights"} & set(words):
+            words.append("--model=tiny.yaml")
+    if words[0] == "ablate":
+        words.append("--jobs=1")
+    if "--int8" in words:
+        words.append("--calibration-images=2")
+    return words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, users_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "user"))
@@ -65,7 +85,7 @@ def test_the_examples_run(page, users_files, tmp_path, monkeypatch):
         if file := re.match(r"# (\S+\.\w+)\n", text):
             Path(file[1]).write_text(text.replace("seeds: 5", "seeds: 1"))
         elif language == "python":
-            exec(re.sub(r"epochs=15(, imgsz=320)?", f"**{SMALL}", text).replace("seeds=5", "seeds=1, jobs=1"), names)
+            exec(re.sub(r"epochs=15(, imgsz=320)?", f"**{SMALL}", text).replace("seeds=5", STUDY), names)
         elif language == "sh":
             lines = text.replace("\\\n", "").splitlines()
             for words in (shrunk(line) for line in lines if not re.search(TESTED_ELSEWHERE, line)):
@@ -73,6 +93,16 @@ def test_the_examples_run(page, users_files, tmp_path, monkeypatch):
                     subprocess.run([sys.executable, "-m", "detlab", *words], check=True)
                 else:
                     assert main(words) == 0, words
+
+
+def test_the_page_of_settings_is_up_to_date():
+    written = runpy.run_path(ROOT / "docs/settings_page.py")["page"]()
+    assert (ROOT / "docs/settings.md").read_text() == written, "Run `python docs/settings_page.py`."
+
+
+def test_the_table_of_translated_settings_is_whole():
+    page = (ROOT / "docs/migrating.md").read_text()
+    assert [key for key in (*RENAMED, *RENAMED.values(), *MISSING) if f"`{key}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -17,7 +17,7 @@ def seconds(duration: str) -> float:
 
 
 def share(span: str, epochs: float) -> float:
-    """The part of a run of `epochs` that a span covers, from 0 to 1."""
+    """Return the part of a run of `epochs` that a span covers, from 0 to 1."""
     parts = re.fullmatch(rf"{NUMBER}(%|epochs?)\s*", "0%" if span == "0" else span)
     if not parts or (parts[2] == "%" and float(parts[1]) > 100):
         raise ValueError(f"'{span}' is not a part of a run. Give it a unit, as in 5% or '3 epochs'.")

@@ -37,7 +37,7 @@ yaml.add_implicit_resolver(
 
 
 def read_yaml(path: Path, *, as_text: bool = False) -> dict[Any, Any]:
-    """The mapping in a YAML file. With `as_text` every scalar stays as it was typed: `no`, `010`, `1.10`."""
+    """Read the mapping in a YAML file. With `as_text` every scalar stays as it was typed: `no`, `010`, `1.10`."""
     content = parse_yaml(read_bytes(path, limit=MAX_BYTES), str(path), as_text=as_text)
     if not isinstance(content, dict):
         found = "nothing" if content is None else "a list" if isinstance(content, list) else "plain text"
@@ -46,7 +46,7 @@ def read_yaml(path: Path, *, as_text: bool = False) -> dict[Any, Any]:
 
 
 def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> Any:
-    """The value of a YAML document. Errors start with `source`."""
+    """Parse a YAML document. Error messages start with `source`."""
     try:
         loader = (yaml.BaseLoader if as_text else _Loader)(content)
         root = loader.get_single_node()

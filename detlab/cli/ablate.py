@@ -1,4 +1,4 @@
-"""`detlab ablate`."""
+"""`detlab ablate` and `detlab demo`."""
 
 from typing import TYPE_CHECKING
 
@@ -30,3 +30,4 @@ def print_study(result: "StudyResult | QueuedStudy") -> None:
 
 
 ablate = command(ablation.ablate, print_study, "study", ("arms", "axes", "slurm", "config", "set"), TRAIN_OPTIONS)
+demo = command(ablation.demo, print_study)

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 import detlab
 from detlab.cli.common import COMMON, Common, output
 from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
+from detlab.cli.val import print_scores
 from detlab.utils.console import is_first_rank
 
 if TYPE_CHECKING:
@@ -36,8 +37,6 @@ def train(
 
 
 def print_result(result: "TrainResult") -> None:
-    from detlab.cli.scores_table import print_scores
-
     print_scores(result)
     skipped = f", {result.skipped_steps} skipped" if result.skipped_steps else ""
     output.print(f"{result.steps:,} steps{skipped}, {result.images_per_second:,.1f} images/s, {result.seconds:,.0f} s.")

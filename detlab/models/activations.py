@@ -1,4 +1,8 @@
-"""The activation registry, and the activations that come with it."""
+"""The activation registry, and the activations that come with it. Each one's docstring is its printed definition.
+
+The papers, by arXiv number: Swish 1710.05941, Hardswish 1905.02244, ELU 1511.07289, GELU 1606.08415, Mish 1908.08681,
+PReLU 1502.01852, FReLU 2007.11824 and ACON 2009.04759.
+"""
 
 import copy
 import functools
@@ -34,7 +38,7 @@ def register_activation(name: str, *aliases: str) -> Callable[[Registered], Regi
 
 
 class Elementwise(nn.Module):
-    """A function of a tensor, as a module."""
+    """Wrap a function of a tensor as a module."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -62,7 +66,7 @@ def _as_factory(definition: Factory) -> Factory:
 
 
 def _is_input(parameter: inspect.Parameter) -> bool:
-    """Whether a function's first parameter is the tensor, and not a setting of the module that it returns."""
+    """Tell whether a function's first parameter is the tensor, and not a setting of the module that it returns."""
     is_setting = parameter.default is not parameter.empty or parameter.annotation in (int, float, bool, str)
     return parameter.name != "channels" and not is_setting
 

@@ -23,7 +23,7 @@ MAX_STRIDE = 256
 
 
 def build_layers(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
-    """A module for each layer, with its sites still empty, and what each puts out."""
+    """Build a module for each layer, with its sites still empty, and describe each one's output."""
     with torch.device("meta"):
         _build(spec, seed)
     return _build(spec, seed)
@@ -76,7 +76,7 @@ class _FixedActivations(TorchFunctionMode):
 
 @contextmanager
 def blaming(spec: ModelSpec, layer: Layer) -> Iterator[None]:
-    """What a block refuses, and whatever fails inside it, becomes a message that names the layer."""
+    """Turn whatever a block refuses or fails at into a message that names the layer."""
     try:
         yield
     except Exception as error:  # a user's own block can raise anything

@@ -17,7 +17,7 @@ STANDARD_NAME = re.compile(r"(yolov?\d+)([nsmblx])((?:[-_].*)?)")  # family, sca
 
 
 def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
-    """The spec of a shipped name (`yolov8n`) or a YAML file. `yolov8s-p2.yaml` also finds `yolov8-p2.yaml`."""
+    """Load the spec of a shipped name (`yolov8n`) or a YAML file. `yolov8s-p2.yaml` also finds `yolov8-p2.yaml`."""
     path = Path(model)
     if path.suffix.lower() in WEIGHT_SUFFIXES:
         raise DetlabError(f"{model} holds weights, not a model's YAML. Pass it as --weights.")
@@ -46,7 +46,7 @@ def load_spec(model: str | Path, scale: str | None = None) -> ModelSpec:
 
 
 def shipped_models() -> list[str]:
-    """Every shipped name, with its scale."""
+    """List every shipped model's name, with its scale."""
     names = []
     for name, file in shipped("models").items():
         family, dash, variant = name.partition("-")

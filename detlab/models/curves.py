@@ -34,7 +34,7 @@ class ActivationList:
 
 
 def list_activations(texts: Sequence[str] = (), *, plot: Path | None = None) -> ActivationList:
-    """The activations that `texts` name, or all that are registered. `plot` is a file for their curves."""
+    """List the activations that `texts` name, or all that are registered. `plot` is a file for their curves."""
     load_plugins()
     if plot:
         plot_curves(plot, texts)
@@ -53,7 +53,7 @@ def _settings(name: str) -> list[inspect.Parameter]:
 
 
 def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and the derivatives [N] of a newly made activation at `x` [N], each point as an image of one pixel."""
+    """Return the values and derivatives [N] of a new activation at `x` [N], each point as a one-pixel image."""
     with torch_seeded(0, activation.name):
         function = activation.build(channels=1).to(x.dtype).eval()
     x = x.clone().requires_grad_()
@@ -62,7 +62,7 @@ def curve(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def plot_curves(path: Path, activations: Sequence[str] = ()) -> None:
-    """A panel for each of `activations`, or for every registered one that needs no argument."""
+    """Draw a panel for each of `activations`, or for every registered one that needs no argument."""
     from matplotlib.figure import Figure
 
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):

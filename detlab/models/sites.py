@@ -85,7 +85,7 @@ ActivationFactory = Callable[[int], nn.Module]
 
 
 def parse_rules(text: str) -> tuple[Rule, ...]:
-    """Rules from a comma-separated list. Where several match a site, the last wins."""
+    """Parse a comma-separated list of rules. Where several match a site, the last wins."""
     rules = []
     for item in _items(text):
         targeted = re.fullmatch(r"([^=(]*)=(.*)", item, re.DOTALL)
@@ -126,7 +126,7 @@ def parse_activation(text: str) -> Activation:
 
 
 def activation_of(class_name: str, attributes: Mapping[str, Any]) -> Activation:
-    """The activation that another library's module stands for, from its class's name and its attributes."""
+    """Identify the activation of another library's module, from its class's name and its attributes."""
     name = ACTIVATIONS.find(class_name)
     settings = parameters_of(ACTIVATIONS[name]).keys() - SUPPLIED
     keywords = {
@@ -136,7 +136,7 @@ def activation_of(class_name: str, attributes: Mapping[str, Any]) -> Activation:
 
 
 def _items(text: str) -> list[str]:
-    """The parts of `text` between the commas that are outside all parentheses."""
+    """Split `text` at the commas that are outside all parentheses."""
     items, depth = [""], 0
     for character in text:
         depth += (character == "(") - (character == ")")

@@ -99,7 +99,7 @@ class ModelSpec:
         return replace(self, layers=tuple(layers))
 
     def to_document(self) -> dict[str, Any]:
-        """The spec in the model format, which resolves to this spec again."""
+        """Write the spec in the model format, as a document that resolves to this spec again."""
         rows: dict[str, list[dict[str, Any]]] = {region: [] for region in REGIONS}
         for layer in self.layers:
             row: dict[str, Any] = {"block": layer.block}
@@ -120,7 +120,7 @@ class ModelSpec:
 
 
 def resolve(document: dict[str, Any], source: str, scale: str | None = None) -> ModelSpec:
-    """The spec of a document in the model format, at one of its scales."""
+    """Resolve a document in the model format into a spec, at one of its scales."""
     file = ModelFile.parse(document, source)
     place = source
     try:
@@ -140,7 +140,7 @@ def resolve(document: dict[str, Any], source: str, scale: str | None = None) -> 
 
 
 def choose_scale(scales: dict[str, Scale], name: str | None) -> str | None:
-    """The scale that was asked for, or the only one, or None for a file without scales."""
+    """Return the scale that was asked for, or the only one, or None for a file without scales."""
     if name is None and len(scales) > 1:
         raise DetlabError(f"it has the scales {', '.join(scales)}. Choose one with --scale.")
     if name is not None and name not in scales:
@@ -182,7 +182,7 @@ def _resolve_row(row: Row, region: str, earlier: list[Layer], scale: Scale | Non
 
 
 def _find_input(source: str | int, names: dict[str, int], index: int) -> int:
-    """The layer that `from` means: a name, an index, or a negative distance."""
+    """Find the layer that `from` means, by a name, an index or a negative distance."""
     if isinstance(source, str):
         if source not in names:
             raise DetlabError(f"`from` names '{source}', which is no earlier layer. {suggest(source, names)}")

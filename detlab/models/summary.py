@@ -1,4 +1,4 @@
-"""A detector's layers, shapes, parameters and work, counted without any arithmetic."""
+"""A detector's layers, shapes, parameters and FLOPs, counted without running it on real tensors."""
 
 import copy
 import zlib
@@ -53,7 +53,7 @@ def inspect_model(
     imgsz: int = 640,
     save: Path | None = None,
 ) -> Summary:
-    """The summary of a shipped name, a model YAML or a weights file. `save` is a file for its resolved YAML."""
+    """Summarise a shipped name, a model YAML or a checkpoint. `save` is a file for its resolved YAML."""
     load_plugins()
     holds_weights = Path(model).suffix.lower() in WEIGHT_SUFFIXES
     if holds_weights and scale:

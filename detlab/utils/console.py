@@ -17,7 +17,7 @@ class _AboveTheBar(logging.Handler):
 
 
 def is_first_rank() -> bool:
-    """Under torchrun, one process speaks for all."""
+    """Tell whether this is the process that prints, which under torchrun is rank 0."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 

@@ -14,12 +14,12 @@ Content = TypeVar("Content")
 
 
 def absolute(path: Path | str) -> Path:
-    """The path as it holds from any working folder. Links stay: a file's name and its neighbours have meaning."""
+    """Make a path absolute without following links, since a file's name and its neighbours have meaning."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def read_bytes(path: Path, *, limit: int) -> bytes:
-    """The content of a file of at most `limit` bytes."""
+    """Read a file of at most `limit` bytes."""
     try:
         size = path.stat().st_size
         if size > limit:
@@ -30,7 +30,7 @@ def read_bytes(path: Path, *, limit: int) -> bytes:
 
 
 def read_json(path: Path, kind: type[Content]) -> Content | None:
-    """One of detlab's own files, or None if it is not there."""
+    """Read one of detlab's own JSON files, or return None if it is not there."""
     if not path.is_file():
         return None
     try:

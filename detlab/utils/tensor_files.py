@@ -26,7 +26,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
 
 
 def read_tensors(path: Path, kind: str, *, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the header of a file in the format `kind`, of at most `version`."""
+    """Read the tensors and the header of a file in the format `kind`, of at most `version`."""
     if not path.is_file():
         fault = "is a folder" if path.is_dir() else "no such file"
         raise DetlabError(f"{path}: {fault}. Expected detlab {kind}, in a .safetensors file.")

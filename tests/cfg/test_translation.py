@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 import detlab
+from detlab.ablation.study import read_study
 from detlab.cfg.loader import gather_options, load_settings
 from detlab.utils.errors import DetlabError
 
@@ -69,6 +70,12 @@ def test_a_key_with_the_same_meaning_is_translated(given, key, value):
 def test_another_key_is_refused_with_detlabs_setting(given, message):
     with pytest.raises(DetlabError, match=message):
         load_settings(gather_options({"data": "."}, given.split()))
+
+
+def test_a_study_takes_their_keys_too(tmp_path):
+    (tmp_path / "study.yaml").write_text("settings: {data: ., hsv_h: 0}\naxes: {fliplr: [0, 0.3]}\n")
+    arms = [load_settings(arm).augment for arm in read_study(tmp_path / "study.yaml").arm_options().values()]
+    assert [(arm.hue, arm.flip_horizontal) for arm in arms] == [(0, 0), (0, 0.3)]
 
 
 def test_a_hyp_yaml_trains_with_sgd_and_the_anchor_based_gains(from_file):

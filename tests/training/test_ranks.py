@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import detlab
 
@@ -40,6 +41,7 @@ def assignments(options):
     return [f"--set={key}={value}" for key, value in options.items()]
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_processs_gradients(tiny, tmp_path, monkeypatch):
     script = Path(__file__).with_name("gradients.py")
     two_nodes(script, json.dumps(tiny, default=str), tmp_path / "two.pt")
@@ -50,16 +52,23 @@ def test_two_ranks_give_one_processs_gradients(tiny, tmp_path, monkeypatch):
         assert (found - expected).norm() < 1e-3 * expected.norm(), case
 
 
+@pytest.mark.slow
 def test_two_nodes_train_and_score_as_one_process_does(tiny, tmp_path):
-    options = tiny | {"epochs": 15, "val_every": 5, "imgsz": 96}
-    result = json.loads(two_nodes("-m", "detlab", "train", "--json", f"--out={tmp_path}", *assignments(options)))
-    assert result["metrics"]["AP"] > 0
-    assert detlab.val(result["weights"], tiny["data"], device="cpu").metrics == pytest.approx(
-        result["metrics"], abs=1e-6
-    )
-    assert json.loads((tmp_path / "environment.json").read_text())["ranks"] == 2
+    # Muon and AdamW normalise their steps, which magnifies the rounding in a gradient near zero. SGD does not.
+    options = tiny | {"epochs": 4, "imgsz": 96, "sync_bn": True, "amp": "off", "optimizer": "sgd"}
+    one = detlab.train(**options, out=tmp_path / "one")
+    two = json.loads(two_nodes("-m", "detlab", "train", "--json", f"--out={tmp_path / 'two'}", *assignments(options)))
+    assert json.loads((tmp_path / "two/environment.json").read_text())["ranks"] == 2
+
+    expected = {name: tensor for name, tensor in load_file(one.weights).items() if tensor.is_floating_point()}
+    found = load_file(two["weights"])
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-3, atol=1e-4)
+    assert one.metrics["AP50"] > 0 and two["metrics"] == pytest.approx(one.metrics, abs=0.002)
+    scored_by_one = detlab.val(two["weights"], tiny["data"], device="cpu")
+    assert two["metrics"] == pytest.approx(scored_by_one.metrics, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(tiny, tmp_path):
     options = assignments(tiny | {"epochs": 40, "device": "cpu,cpu"})
     command = [sys.executable, "-m", "detlab", "train", f"--out={tmp_path}", *options]
@@ -85,6 +94,7 @@ def test_each_rank_needs_a_gpu_of_its_own(tiny, tmp_path, monkeypatch, device):
         detlab.train(**tiny | {"device": device}, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_two_devices_train_by_the_clock_on_the_working_folder(tiny, shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(shapes.parent)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])

@@ -1,4 +1,4 @@
-"""Layer aggregation (ELAN): a chain of units, with the output of every link merged at the end."""
+"""Layer aggregation (ELAN; Wang et al., arXiv 2211.04800): a chain of units whose outputs are all merged at the end."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ from detlab.models.sites import ActivationFactory
 
 
 def _aggregate(first: Tensor, latest: Tensor, links: Iterable[nn.Module]) -> Tensor:
-    """`first`, joined with the output of each of the `links` that `latest` is passed down."""
+    """Pass `latest` down the `links`, and concatenate `first` with the output of each."""
     pieces = [first]
     for link in links:
         latest = link(latest)
@@ -48,7 +48,7 @@ def c2f(
     *,
     activation: ActivationFactory,
 ) -> Chain:
-    """A chain of bottlenecks (YOLOv8)."""
+    """Build YOLOv8's C2f, a chain of bottlenecks."""
     hidden = int(out * expansion)
     units = (bottleneck(hidden, hidden, shortcut, expansion=1, activation=activation) for _ in range(repeats))
     return Chain(channels, out, hidden, units, activation)
@@ -64,7 +64,7 @@ def c2f_cib(
     *,
     activation: ActivationFactory,
 ) -> Chain:
-    """A chain of compact inverted blocks (YOLOv10)."""
+    """Build YOLOv10's chain of compact inverted blocks (Wang et al., arXiv 2405.14458)."""
     units = (compact_inverted(out // 2, shortcut, large_kernel, activation) for _ in range(repeats))
     return Chain(channels, out, out // 2, units, activation)
 
@@ -82,7 +82,7 @@ def c3k2(
     *,
     activation: ActivationFactory,
 ) -> Chain:
-    """A chain of narrow bottlenecks, of C3k blocks (YOLO11), or of bottlenecks with attention (YOLO26)."""
+    """Build a chain of narrow bottlenecks, of C3k blocks (YOLO11), or of bottlenecks with attention (YOLO26)."""
     if gated and not attention:
         raise ValueError("`gated` needs `attention`")
     hidden = int(out * expansion)
@@ -98,7 +98,7 @@ def c3k2(
 
 @register_block("A2C2f")
 class A2C2f(nn.Module):
-    """An unsplit chain of pairs of area attention, or of C3k blocks; `residual` adds the input (YOLO12)."""
+    """YOLO12's chain of area attention or C3k blocks (Tian et al., arXiv 2502.12524). `residual` adds the input."""
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class A2C2f(nn.Module):
 
 @register_block("GELAN")
 class GELAN(nn.Module):
-    """A `hidden` width split in two, and a chain of two links of `width` channels (YOLOv9).
+    """YOLOv9's block splits `hidden` channels in two, and chains two links (Wang et al., arXiv 2402.13616).
 
     A link is a cross stage of `depth` RepConv bottlenecks and then a Conv; with a depth of 0, the Conv alone.
     """

@@ -37,7 +37,7 @@ class Attention(nn.Module):
 
 
 class GatedFeedForward(nn.Module):
-    """A gated linear unit whose gate is an activation site: SwiGLU with SiLU, GEGLU with GELU."""
+    """A gated linear unit (Shazeer, arXiv 2002.05202), which is SwiGLU with SiLU and GEGLU with GELU."""
 
     def __init__(self, channels: int, hidden: int, activation: ActivationFactory) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class GatedFeedForward(nn.Module):
 
 
 def feed_forward(channels: int, ratio: float, gated: bool, activation: ActivationFactory) -> nn.Module:
-    """The gated kind has three matrices for two, so it gets two thirds of the width and about as many parameters."""
+    """Build a feed-forward layer. A gated one has a third matrix, so it gets two thirds of the width."""
     hidden = int(channels * ratio)
     if gated:
         return GatedFeedForward(channels, max(round(hidden * 2 / 3 / 8), 1) * 8, activation)
@@ -59,7 +59,7 @@ def feed_forward(channels: int, ratio: float, gated: bool, activation: Activatio
 
 
 class Transformer(nn.Module):
-    """Named steps in order, each added to its own input."""
+    """Run the named steps in order, and add each to its own input."""
 
     def __init__(self, **steps: nn.Module) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class C2PSA(nn.Module):
 
 @register_block("PSA")
 class PSA(nn.Module):
-    """C2PSA with one unit, under the weight names of YOLOv10."""
+    """Partial self-attention with one unit, under the weight names of YOLOv10 (Wang et al., arXiv 2405.14458)."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The residual units that larger blocks repeat."""
+"""The residual units (He et al., arXiv 1512.03385) that larger blocks repeat."""
 
 from torch import Tensor, nn
 
@@ -8,7 +8,7 @@ from detlab.models.sites import ActivationFactory
 
 
 class Residual(nn.Module):
-    """Named steps in order, added to their input if `shortcut` is on."""
+    """Run the named steps in order, and add the input to the result if `shortcut` is on."""
 
     def __init__(self, shortcut: bool, **steps: nn.Module) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ def bottleneck(
     *,
     activation: ActivationFactory,
 ) -> Residual:
-    """Two Convs, added to their input where `shortcut` is on and the channels allow."""
+    """Build two Convs, which are added to their input where `shortcut` is on and the channels allow."""
     hidden = int(out * expansion)
     first = Conv(channels, hidden, first_kernel, activation=activation)
     return Residual(shortcut and channels == out, cv1=first, cv2=Conv(hidden, out, 3, activation=activation))
@@ -50,7 +50,7 @@ def ghost_bottleneck(channels: int, activation: ActivationFactory) -> Residual:
 
 
 def compact_inverted(channels: int, shortcut: bool, large_kernel: bool, activation: ActivationFactory) -> Residual:
-    """YOLOv10's CIB: depthwise Convs around and between two 1×1 Convs that double the width and halve it again."""
+    """Build YOLOv10's CIB: depthwise Convs around and between two 1×1 Convs that double and halve the width."""
     wide = 2 * channels
     steps = nn.Sequential(
         depthwise(channels, channels, 3, activation=activation),

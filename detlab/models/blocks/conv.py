@@ -59,13 +59,13 @@ def depthwise(
     *,
     activation: ActivationFactory,
 ) -> Conv:
-    """A Conv with as many groups as its channels allow."""
+    """Build a Conv with as many groups as its channels allow."""
     return Conv(channels, out, kernel, stride, math.gcd(channels, out), linear=linear, activation=activation)
 
 
 @register_block("GhostConv")
 class GhostConv(nn.Module):
-    """Half of the channels by a convolution, and the other half cheaply from those (GhostNet)."""
+    """Make half of the channels by a convolution, and the rest cheaply from those (Han et al., arXiv 1911.11907)."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class GhostConv(nn.Module):
 
 
 class ParallelConvs(Fusable):
-    """The activation of a sum of linear Convs, largest kernel first, which fuse into one (RepVGG)."""
+    """Activate a sum of linear Convs, largest first, which fuse into one (RepVGG; Ding et al., arXiv 2101.03697)."""
 
     def __init__(self, act: nn.Module, **branches: Conv) -> None:
         super().__init__()
@@ -113,12 +113,12 @@ class ParallelConvs(Fusable):
 
 
 def rep_conv(channels: int, activation: ActivationFactory) -> ParallelConvs:
-    """A 3×3 and a 1×1 convolution side by side."""
+    """Build a 3×3 and a 1×1 convolution side by side."""
     large, small = (Conv(channels, channels, kernel, linear=True, activation=activation) for kernel in (3, 1))
     return ParallelConvs(activation(channels), conv1=large, conv2=small)
 
 
 def large_depthwise(channels: int, activation: ActivationFactory) -> ParallelConvs:
-    """A 7×7 and a 3×3 depthwise convolution side by side."""
+    """Build a 7×7 and a 3×3 depthwise convolution side by side."""
     large, small = (depthwise(channels, channels, kernel, linear=True, activation=activation) for kernel in (7, 3))
     return ParallelConvs(activation(channels), conv=large, conv1=small)

@@ -1,4 +1,4 @@
-"""Cross-stage partial blocks: half of the channels pass through a run of units, and half go around it."""
+"""Cross-stage partial blocks (Wang et al., arXiv 1911.11929), in which half of the channels bypass a run of units."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from detlab.models.sites import ActivationFactory
 
 
 class CrossStage(nn.Module):
-    """One Conv into the `units`, one around them, and a third that merges the two."""
+    """One Conv leads into the `units`, one leads around them, and a third merges the two paths."""
 
     def __init__(
         self, channels: int, out: int, hidden: int, units: Iterable[nn.Module], activation: ActivationFactory
@@ -38,7 +38,7 @@ def c3(
     *,
     activation: ActivationFactory,
 ) -> CrossStage:
-    """A cross stage of bottlenecks. With a `first_kernel` of 3 it is known as C3k."""
+    """Build a cross stage of bottlenecks. With a `first_kernel` of 3 it is known as C3k."""
     hidden = int(out * expansion)
     units = (bottleneck(hidden, hidden, shortcut, first_kernel, 1, activation=activation) for _ in range(repeats))
     return CrossStage(channels, out, hidden, units, activation)
@@ -46,14 +46,14 @@ def c3(
 
 @register_block("C3Ghost")
 def c3_ghost(channels: int, out: Channels, repeats: Repeats = 1, *, activation: ActivationFactory) -> CrossStage:
-    """A cross stage of Ghost bottlenecks."""
+    """Build a cross stage of Ghost bottlenecks."""
     units = (ghost_bottleneck(out // 2, activation) for _ in range(repeats))
     return CrossStage(channels, out, out // 2, units, activation)
 
 
 @register_block("C2")
 class C2(nn.Module):
-    """C3 with one Conv, split in two, in place of the first two."""
+    """A cross stage whose two paths start from the halves of one Conv's output."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Spatial pyramid pooling."""
+"""Spatial pyramid pooling (He et al., arXiv 1406.4729)."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ def _pool(x: Tensor, kernel: int) -> Tensor:
 
 
 def _pyramid(x: Tensor, kernel: int, pools: int) -> Tensor:
-    """`x` joined with chained max pools, each widening the view of the last."""
+    """Concatenate `x` with a chain of max pools, each of which widens the receptive field of the last."""
     pieces = [x]
     for _ in range(pools):
         pieces.append(_pool(pieces[-1], kernel))
@@ -23,7 +23,7 @@ def _pyramid(x: Tensor, kernel: int, pools: int) -> Tensor:
 
 @register_block("SPP")
 class SPP(nn.Module):
-    """Max pools of several sizes side by side, merged with their input."""
+    """Run max pools of several sizes side by side, and merge them with their input."""
 
     def __init__(
         self, channels: int, out: Channels, kernels: tuple[Kernel, ...] = (5, 9, 13), *, activation: ActivationFactory
@@ -40,7 +40,7 @@ class SPP(nn.Module):
 
 @register_block("SPPF")
 class SPPF(nn.Module):
-    """SPP by chained pools. `linear` leaves out the first Conv's activation."""
+    """A faster SPP, made of chained max pools. `linear` leaves out the first Conv's activation."""
 
     def __init__(
         self,

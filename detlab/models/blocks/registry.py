@@ -23,7 +23,7 @@ Ratio = Annotated[float, Field(gt=0, le=16)]
 
 @dataclass(frozen=True)
 class Feature:
-    """What a layer puts out, known without a forward pass."""
+    """The channels and stride of a layer's output, which are known without a forward pass."""
 
     channels: int
     stride: float

@@ -20,7 +20,7 @@ def resize(x: Tensor, **options: Any) -> Tensor:
 
 @register_block("Upsample")
 class Upsample(nn.Upsample):
-    """Enlarge by `factor`."""
+    """Enlarge a feature map by `factor`."""
 
     def __init__(self, channels: int, factor: Stride = 2, mode: Literal["nearest", "bilinear"] = "nearest") -> None:
         super().__init__(scale_factor=factor, mode=mode)
@@ -32,7 +32,7 @@ class Upsample(nn.Upsample):
 
 @register_block("ConvTranspose")
 class ConvTranspose(nn.ConvTranspose2d):
-    """Enlarge by `factor` with learnt weights. It is linear."""
+    """Enlarge a feature map by `factor` with a transposed convolution, which has no activation."""
 
     def __init__(self, channels: int, out: Channels, factor: Stride = 2) -> None:
         super().__init__(channels, out, factor, factor)
@@ -46,7 +46,7 @@ def max_pool(kernel: Kernel = 2, stride: Stride = 2, padding: Padding = 0) -> nn
 
 @register_block("Pad")
 def pad(sides: tuple[Padding, Padding, Padding, Padding]) -> nn.Module:
-    """Zeros on the left, right, top and bottom."""
+    """Pad a feature map with zeros on the left, right, top and bottom."""
     return nn.ZeroPad2d(sides)
 
 

@@ -36,7 +36,7 @@ class Concat(nn.Module):
 
 @register_block("Level")
 class Level(nn.Module):
-    """The feature map at `stride`, of a backbone that gives several."""
+    """Pick the feature map at `stride` from a backbone that gives several."""
 
     def __init__(self, inputs: Sequence[Feature], stride: Channels) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ class Timm(nn.Module):
             self.body.set_submodule(name, replacement)
 
     def reset_parameters(self) -> None:
-        """timm's own initial weights, or its pretrained ones."""
+        """Restore timm's own initial weights, or its pretrained ones."""
         self.body.load_state_dict(_create(self.name, self.pretrained).state_dict(), strict=False)  # less PReLU's slopes
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -96,7 +96,7 @@ class _Tracer(TorchFunctionMode):
         self.after_linear = self.inside_activation = False
 
     def sites_of(self, body: nn.Module) -> dict[str, tuple[int, bool]]:
-        """Each activation's channel count, and whether its channels come last, as they do after a linear layer."""
+        """Return each activation's channel count, and whether its channels come last, as after a linear layer."""
         found = {name: module for name, module in body.named_modules() if _is_activation(module)}
         with ExitStack() as hooks, torch.no_grad(), self:
             for module in found.values():

@@ -1,1 +1,1 @@
-"""What training minimises, for each kind of head. All of it has fixed shapes, and reads nothing back to the host."""
+"""The loss of each kind of head. Every loss has fixed shapes, and reads nothing back to the host."""
