@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         result_action="return_value",
     )
     for place, (name, summary) in enumerate(COMMANDS.items()):
-        module = "ablate" if name == "demo" else name
+        module = {"demo": "ablate", "swap": "train"}.get(name, name)
         app.command(f"detlab.cli.{module}:{name}", name=name, help=summary, sort_key=place)
     try:
         status = app(arguments, exit_on_error=False, print_error=False) or 0

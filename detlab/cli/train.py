@@ -1,4 +1,4 @@
-"""`detlab train`."""
+"""`detlab train` and `detlab swap`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,12 +7,13 @@ import psutil
 from cyclopts import Parameter
 
 import detlab
-from detlab.cli.common import COMMON, Common, output
+from detlab.cli.common import COMMON, Common, output, points, table
 from detlab.cli.options import TRAIN_OPTIONS, TrainOptions
 from detlab.cli.val import print_scores
 from detlab.utils.console import is_first_rank
 
 if TYPE_CHECKING:
+    from detlab.deploy.swap import SwapResult
     from detlab.training.results import TrainResult
 
 
@@ -32,12 +33,39 @@ def train(
         launched_at: For the ranks of `--device 0,1`: when their launcher started. It prints the result.
     """
     started = launched_at or psutil.Process().create_time()
-    show = print_result if is_first_rank() and not launched_at else None
+    show = print_training if is_first_rank() and not launched_at else None
     common.run(lambda: detlab.train(out=out, resume=resume, started=started, **options.given()), show)
 
 
-def print_result(result: "TrainResult") -> None:
+def print_training(result: "TrainResult") -> None:
     print_scores(result)
     skipped = f", {result.skipped_steps} skipped" if result.skipped_steps else ""
     output.print(f"{result.steps:,} steps{skipped}, {result.images_per_second:,.1f} images/s, {result.seconds:,.0f} s.")
+    output.print(f"Weights: {result.weights}", soft_wrap=True)
+
+
+def swap(
+    *, out: Path | None = None, resume: bool = False, options: TrainOptions = TRAIN_OPTIONS, common: Common = COMMON
+) -> None:
+    """Give trained weights another activation, and recover their accuracy.
+
+    It needs --weights, --act and --data. Its defaults are the recipe `swap`: 2,000 steps of 8 images.
+
+    Args:
+        out: The run's folder (a new one under runs/).
+        resume: Continue the swap in --out.
+    """
+    started = psutil.Process().create_time()
+    show = print_swap if is_first_rank() else None
+    common.run(lambda: detlab.swap(out=out, resume=resume, started=started, **options.given()), show)
+
+
+def print_swap(result: "SwapResult") -> None:
+    stages, original = table("Weights", "mAP50-95", "Of the original", "Latency, ms", ""), result.stages["original"]
+    for stage, ap in result.stages.items():
+        share = f"{ap / original:.1%}" if original and ap is not None else "-"
+        latency = result.latency_ms["before" if stage == "original" else "after"]
+        stages.add_row(stage, points(ap), share, f"{latency:.1f}", "kept" if stage == result.kept else "")
+    output.print("", stages, "")
+    output.print(f"{result.changed_sites} of {result.sites} sites, {result.steps:,} steps, {result.seconds:,.0f} s.")
     output.print(f"Weights: {result.weights}", soft_wrap=True)
