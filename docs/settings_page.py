@@ -14,8 +14,8 @@ INTRODUCTION = """\
 
 To change a setting of `train`, `ablate` or `swap`, give `--set key=value`, or put it in a YAML file for `--config`. In
 Python, it is a keyword argument. Those that are shown with `--` are also options. The defaults below are the `fast`
-recipe, and [training](training.md#settings) says which source wins over which. A time is written as `90s`, `10m` or
-`2h`, and a part of a run as `20%` or `3 epochs`.
+recipe, and [training](training.md#changing-settings) says which source wins over which. A time is written as
+`90s`, `10m` or `2h`, and a part of a run as `20%` or `3 epochs`.
 
 ```yaml
 # settings.yaml
