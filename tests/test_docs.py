@@ -96,7 +96,7 @@ def test_the_examples_run(page, users_files, tmp_path, monkeypatch):
 
 
 def test_the_page_of_settings_is_up_to_date():
-    written = runpy.run_path(ROOT / "docs/settings_page.py")["page"]()
+    written = runpy.run_path(str(ROOT / "docs/settings_page.py"))["page"]()
     assert (ROOT / "docs/settings.md").read_text() == written, "Run `python docs/settings_page.py`."
 
 
