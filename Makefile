@@ -20,6 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs/settings.md: detlab/cfg/settings.py detlab/cfg/loss.py .venv/installed
+	$(BIN)/python docs/settings_page.py
+
 # Packs what `make gpu` needs into build/gpu-bundle, which can be copied to a machine with no network.
 gpu-bundle: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py bundle $(DETLAB_TEST_DATA)

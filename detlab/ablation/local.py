@@ -109,6 +109,7 @@ class _Worker:
     def __init__(self, device: str, threads: int, registrations: Registrations) -> None:
         self.device = device
         limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads))
+        limits |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # reuse freed memory
         self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(), registrations), env=limits)
         self._pid: Future[int] | None = None
 

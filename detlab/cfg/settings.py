@@ -78,7 +78,7 @@ class Settings(Schema):
     act: str | None = None
     """Activations, as in `hardswish` or `silu,backbone=relu`. Without it: the model's own."""
     weights: Path | None = None
-    """Weights to start from."""
+    """Weights to start from: detlab's, or a YOLOv5 or Ultralytics `.pt`."""
     freeze: Words = ()
     """Regions, layer names or patterns that do not learn. Their BatchNorm statistics stay as they are."""
     skip_bad: bool = False
@@ -87,13 +87,13 @@ class Settings(Schema):
     """Go on although the training and validation images are the same."""
 
     recipe: Text = "fast"
-    """`fast`, `reference`, or a YAML file of settings."""
+    """`fast`, `reference`, `yolo26`, or a YAML file of settings."""
     epochs: PositiveInt | None = None
     """Passes over the training images: 100, unless `steps` or `time` sets the length."""
     steps: PositiveInt | None = None
     """The length of the run in batches."""
     time: Duration | None = None
-    """The length of the whole command by the clock."""
+    """A time budget for the whole command, such as 90s, 10m or 2h."""
     imgsz: ImageSize | Auto = "auto"
     """The long side of an image: that of `weights`, or else 640."""
     batch: BatchSize | Auto = 16
@@ -104,13 +104,13 @@ class Settings(Schema):
     optimizer: Annotated[str, AfterValidator(str.lower)] = "muon"
     """`muon`, `adamw`, `sgd` or `musgd`."""
     lr: PositiveFloat | Auto = "auto"
-    """The peak learning rate. `auto` depends on the optimiser and the length of the run."""
+    """The peak learning rate. `auto` depends on the optimizer and the length of the run."""
     adamw_ratio: PositiveFloat = 0.2
     """`muon` trains what is not a hidden weight with AdamW, at this share of the learning rate."""
     momentum: BelowOne | Auto = "auto"
     """Nesterov momentum, and AdamW's first beta. `auto` is 0.9, and down to 0.8 in a short run."""
     weight_decay: NonNegativeFloat | Auto = "auto"
-    """Of convolutions and linear layers only. `auto` depends on the optimiser."""
+    """Of convolutions and linear layers only. `auto` depends on the optimizer."""
     clip: PositiveFloat = 10.0
     """The largest norm of the gradient."""
     nominal_batch: BatchSize | None = None
@@ -149,7 +149,7 @@ class Settings(Schema):
     compile: bool | Auto = "auto"
     """Compile the augmentation, the model and the loss. `auto` does so on a GPU, in a run long enough to repay it."""
     decoder: Literal["auto", "cpu", "gpu"] = "auto"
-    """Where JPEG files are decoded. `auto` takes the GPU if the data does not fit there and the cores are too few."""
+    """Where JPEG files are decoded. `auto` takes an A100 or later, for data that does not fit its memory."""
     threads: PositiveInt | Auto = "auto"
     """CPU threads for tensor operations. `auto` counts the free cores. It changes rounding, so it is recorded."""
     workers: NonNegativeInt | Auto = "auto"

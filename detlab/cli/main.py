@@ -5,6 +5,7 @@ import ctypes
 import gc
 import io
 import os
+import platform
 import signal
 import sys
 import threading
@@ -38,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else []
     if {"predict", "val"} & set(words[:1]) and not any(word.endswith(("cpu", "--help")) for word in words):
         threading.Thread(target=_start_cuda_driver).start()
+    if {"train", "ablate", "swap", "demo", "predict"} & set(words[:1]) and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a user's names
     app = App(
@@ -93,6 +96,16 @@ def _advise_on_setting(error: CycloptsError) -> str | None:
     if key in (*RENAMED, *Settings.dotted_keys()):
         return f"{word}: give this setting as --set {key}=VALUE."
     return None
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the system, after which every step faults its pages in again.
+
+    This cannot be undone, so the Python functions leave it to the user's process.
+    """
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 2**25)  # the most that it allows
+    libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def _start_cuda_driver() -> None:

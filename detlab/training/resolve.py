@@ -43,54 +43,61 @@ def resolve(
     settings: Settings, model: Detector, data: Data, device: torch.device, phases: list[Phase], remote: bool
 ) -> ResolvedSettings:
     """Replace each `auto`, and make paths absolute, so that the settings repeat the run from anywhere."""
-    images, imgsz, on_gpu = len(data.splits["train"]), phases[-1].size, device.type == "cuda"
-    amp = choose_precision(settings.amp, device)
+    train, imgsz, amp = data.splits["train"], phases[-1].size, choose_precision(settings.amp, device)
     image_bytes = bytes_per_image(model, imgsz, amp)
-    batch = _choose_batch(settings, image_bytes, images, device, remote)
-    batches_per_epoch = math.ceil(images / batch)
-
+    batch = _choose_batch(settings, image_bytes, len(train), device, remote)
+    batches_per_epoch = math.ceil(len(train) / batch)
     epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
     if settings.time:
         total_steps = math.ceil(seconds(settings.time) * STEPS_A_SECOND[device.type])
-        gpu_seconds = seconds(settings.time)
     else:
         total_steps = settings.steps or (epochs or 0) * batches_per_epoch
-        area = np.diff([0, *(phase.until for phase in phases)]) @ [(phase.size / imgsz) ** 2 for phase in phases]
-        gpu_seconds = float(area) * total_steps * batch / ranks.count() * image_bytes / ACTIVATION_BYTES_A_SECOND
-    gpu_appetite = ACTIVATION_BYTES_A_SECOND / (1 - SAVED_BY_COMPILING) / image_bytes
-    host_too_slow = not fits_device(images, imgsz, device) and gpu_appetite > DECODED_A_SECOND * min(
-        cpu_count() / ranks.on_this_machine(), MOST_DECODING_CORES
-    )
 
+    on_gpu = device.type == "cuda"
     automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
         "imgsz": imgsz,
         "batch": batch,
         "amp": amp,
         "device": device.type,
-        "compile": on_gpu and SAVED_BY_COMPILING * gpu_seconds > COMPILE_SECONDS * len({p.size for p in phases}),
-        "decoder": "gpu" if on_gpu and host_too_slow and has_jpeg_engine(device) else "cpu",
+        "compile": on_gpu and _compiling_repays(settings, phases, total_steps * batch * image_bytes),
+        "decoder": "gpu" if on_gpu and _host_decodes_too_slowly(len(train), imgsz, image_bytes, device) else "cpu",
+        "threads": min(torch.get_num_threads(), free_cores()) if settings.threads == "auto" else None,
         "workers": THREADS,
-        "val_every": math.ceil(10 * len(data.splits["val"]) / images),
+        "val_every": math.ceil(10 * len(data.splits["val"]) / len(train)),
     }
-    if settings.threads == "auto":
-        automatic["threads"] = min(torch.get_num_threads(), free_cores())
     model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
     values: dict[str, Any] = {
-        name: automatic[name] if value == "auto" and name in automatic else value for name, value in settings
+        name: automatic.get(name, value) if value == "auto" else value for name, value in settings
     }
     values |= {
-        "augment": _without_harmful_flips(automatic["augment"], settings, data.splits["train"]),
+        "augment": _without_harmful_flips(automatic["augment"], settings, train),
         "epochs": epochs,
+        "batches_per_epoch": batches_per_epoch,
+        "total_steps": total_steps,
+        "data": absolute(settings.data),
+        "weights": settings.weights and absolute(settings.weights),
+        "model": model_name and _findable(model_name),
+        "recipe": settings.recipe if settings.recipe in shipped("recipes") else _findable(settings.recipe),
     }
-    values |= {"batches_per_epoch": batches_per_epoch, "total_steps": total_steps}
-    values |= {"data": absolute(settings.data), "weights": settings.weights and absolute(settings.weights)}
-    values |= {"model": model_name and _findable(model_name)}
-    if settings.recipe not in shipped("recipes"):
-        values["recipe"] = _findable(settings.recipe)
     resolved = ResolvedSettings(**values)
-    if (lost := lost_boxes(resolved, data.splits["train"])).are_most:
+    if data.version > 1 and (lost := lost_boxes(resolved, train)).are_most:  # a run of version 1 has begun already
         raise DetlabError(lost.message)
     return resolved
+
+
+def _compiling_repays(settings: Settings, phases: list[Phase], activation_bytes: int) -> bool:
+    """`activation_bytes` are those of the whole run, if all its steps were at the full size."""
+    shares, sizes = np.diff([0, *(phase.until for phase in phases)]), np.array([phase.size for phase in phases])
+    eager_seconds = shares @ (sizes / sizes[-1]) ** 2 * activation_bytes / ranks.count() / ACTIVATION_BYTES_A_SECOND
+    saved = SAVED_BY_COMPILING * (seconds(settings.time) if settings.time else eager_seconds)
+    return bool(saved > COMPILE_SECONDS * len(set(sizes)))
+
+
+def _host_decodes_too_slowly(images: int, imgsz: int, image_bytes: int, device: torch.device) -> bool:
+    """Tell whether the GPU would wait for the host's decoding, and could do better itself."""
+    wanted = ACTIVATION_BYTES_A_SECOND / (1 - SAVED_BY_COMPILING) / image_bytes
+    decoded = DECODED_A_SECOND * min(cpu_count() / ranks.on_this_machine(), MOST_DECODING_CORES)
+    return not fits_device(images, imgsz, device) and wanted > decoded and has_jpeg_engine(device)
 
 
 def lost_boxes(settings: ResolvedSettings, train: Dataset) -> LostBoxes:

@@ -1,6 +1,5 @@
 """Choosing a device and a precision, and what is known of their memory."""
 
-import ctypes
 import functools
 import gc
 import os
@@ -8,7 +7,7 @@ import platform
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -181,7 +180,7 @@ def working_on(device: torch.device, threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else _keeping_freed_memory():
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
     finally:
         torch.set_num_threads(before)
@@ -195,19 +194,3 @@ def timing_kernels(wanted: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.benchmark = before
-
-
-@contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
-    """glibc hands each large tensor back to the system, and every step then pays to fault its pages in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(mmap_threshold, 2**25)  # the most that it allows
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(trim_threshold, 2**26)  # what glibc itself pairs with that threshold
-        libc.malloc_trim(0)

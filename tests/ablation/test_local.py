@@ -48,6 +48,7 @@ def has_ended(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, small, tmp_path, no_figures):
     options = small | {"data": str(small["data"]), "epochs": 10, "out": str(tmp_path / "study")}
     options |= {"acts": ["halved", "relu"], "seeds": 1, "jobs": 2}

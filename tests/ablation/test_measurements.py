@@ -15,6 +15,8 @@ from detlab.ablation.work import Run, seconds_left
 from detlab.data.dataset import spread_sample
 from detlab.training.schedule import Phase
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def plan(small):

@@ -193,6 +193,7 @@ def test_a_run_that_lost_a_file_is_named_with_the_remedy(name, moved):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="There is no device that is always full")  # noqa: PTH110
 @pytest.mark.parametrize("name", ["train.log", ".environment.partial.json"])
+@pytest.mark.slow
 def test_a_full_disk_gives_one_message_and_the_study_continues(name, finished, moved, capsys):
     shutil.rmtree(run := moved / "runs/silu/seed1")
     run.mkdir()

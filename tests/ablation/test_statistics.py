@@ -18,6 +18,7 @@ def difference(delta, *, seed=0.0, interaction=0.0, image=0.0, seeds=3):
 
 
 @pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.slow
 def test_intervals_cover_and_verdicts_are_seldom_false(name):
     for outcome in simulate(WORLDS[name], 1500).values():
         assert outcome.coverage >= 0.93

@@ -41,6 +41,7 @@ def traced(run):
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "musgd"])
+@pytest.mark.slow
 def test_a_replayed_step_equals_the_eager_one_while_the_schedule_moves(make_step, optimizer):
     eager, arguments = make_step(optimizer=optimizer, ema=0.99)
     captured = GraphedStep(make_step(optimizer=optimizer, ema=0.99)[0], traced)

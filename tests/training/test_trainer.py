@@ -21,6 +21,7 @@ from detlab.cfg.loader import load_settings
 from detlab.data.demo import write_shapes
 from detlab.evaluation import validator
 from detlab.training.plan import make_plan
+from detlab.training.resolve import resolve
 from detlab.training.trainer import fit
 from detlab.utils.errors import DetlabError, DivergedError, StoppedError
 
@@ -76,6 +77,7 @@ def test_activations_share_weights_and_batches_and_seeds_do_not(tiny, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "reference", "nominal_batch": 24, "warmup": 0, "act": "frelu"}])
 @pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit(tiny, tmp_path, stop_after, options, step):
     whole = detlab.train(**tiny, **options, out=tmp_path / "whole")
     stop_after(step)
@@ -146,6 +148,7 @@ def test_a_time_budget_runs_the_whole_schedule(by_the_clock, capsys):
 @pytest.mark.parametrize(
     "pace", [{"first_step": 25, "step": 2}, {"first_step": 11, "step": 11}, {"step": 2, "image": 0.5}]
 )
+@pytest.mark.slow
 def test_a_time_budget_is_used_and_kept_whatever_is_slow(by_the_clock, tmp_path, pace):
     data = write_shapes(tmp_path / "data", train=24, val=40, size=64)
     result = by_the_clock(time="85s", data=data, **pace)
@@ -172,7 +175,7 @@ def test_the_same_command_resumes_with_what_auto_came_to(tiny, tmp_path, monkeyp
     stop_after(2)
     with pytest.raises(StoppedError):
         detlab.train(**tiny | {"batch": "auto", "amp": "off"}, out=tmp_path)
-    monkeypatch.setattr("detlab.training.plan.fitting_batch", lambda *_: 4)
+    monkeypatch.setattr("detlab.training.resolve.fitting_batch", lambda *_: 4)
     assert detlab.train(**tiny | {"batch": "auto", "amp": "auto"}, resume=True, out=tmp_path).steps == 4
 
 
@@ -273,3 +276,15 @@ def test_the_default_recipe_learns_bccd(real_data, tmp_path):
         data=real_data / "bccd", epochs=6, imgsz=160, device="cpu", amp="off", plots=False, out=tmp_path
     )
     assert result.metrics["AP"] > 0.35
+
+
+@pytest.mark.parametrize(
+    ("length", "compiles"),
+    [({"epochs": 15}, False), ({"epochs": 10**7}, True), ({"time": "2m"}, False), ({"time": "1h"}, True)],
+)
+def test_a_gpu_run_is_compiled_where_that_repays(tiny, monkeypatch, length, compiles):
+    monkeypatch.setattr("detlab.training.resolve.fits_device", lambda *_: True)
+    settings = load_settings(tiny | {"epochs": None, "amp": "bf16"} | length)
+    plan = make_plan(settings)
+    on_gpu = resolve(settings, plan.model, plan.data, torch.device("cuda"), plan.phases, remote=True)
+    assert (plan.settings.compile, on_gpu.compile, on_gpu.decoder) == (False, compiles, "cpu")

@@ -1,6 +1,9 @@
+import ctypes
+
 import pytest
 import torch
 
+import detlab
 from detlab.utils import devices
 
 GIB = 2**30
@@ -26,3 +29,13 @@ def test_caches_follow_the_memory_limit_of_a_container_or_a_job(tmp_path, monkey
     assert found == ([room] if room else [])
     monkeypatch.setattr(devices, "_room_in_control_groups", lambda: [2**20])
     assert devices.cache_budget(torch.device("cpu")) == 2**18
+
+
+def test_the_python_functions_leave_the_allocator_alone(tiny, tmp_path, monkeypatch):
+    loaded, load = [], ctypes.CDLL
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *rest, **options: loaded.append(name) or load(name, *rest, **options)
+    )
+    weights = detlab.train(**tiny, out=tmp_path).weights
+    assert detlab.predict(weights, tiny["data"].parent / "images/val").images == 8
+    assert None not in loaded  # which is the C library, whose settings cannot be restored

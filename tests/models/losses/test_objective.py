@@ -49,7 +49,7 @@ class Operations(TorchDispatchMode):
 @every_head
 def test_it_runs_on_the_meta_device(kind):
     objective = objective_of(kind)
-    objective.model.to("meta")
+    objective = DetectionObjective(objective.model.to("meta"), Loss())
     terms = terms_of(objective, ROWS.to("meta"), IMAGES.to("meta"))
     terms.sum().backward()
     assert terms.shape == (len(objective.terms),)
