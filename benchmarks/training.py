@@ -181,7 +181,7 @@ def profile(bench: Bench) -> None:
     plan = make_plan(load_settings(gather_options(bench.shared | {"data": bench.data, "progressive": []}, bench.set)))
     with working_on(plan.device, bench.threads):
         trainer, scheduled = Trainer(plan, bench.out, 0), schedule_at(0.5, 1, plan.settings, plan.phases)
-        print_profile(lambda: trainer.learn(0, scheduled), plan.device, bench.batch)
+        print_profile(lambda: trainer.train_on_batch(0, scheduled), plan.device, bench.batch)
 
 
 @app.command

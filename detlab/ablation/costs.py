@@ -103,10 +103,10 @@ def _cost(plan: Plan, timed: list[Latency]) -> Cost:
     imgsz = plan.settings.imgsz
     with _trial_trainer(plan) as trainer:
         state = sum(tensor.nbytes for tensor in trainer.step.tensors())
-        graphed, trainer.run_step = trainer.run_step, trainer.step  # a graph's memory is hidden in its own pool
+        graphed, trainer.step_fn = trainer.step_fn, trainer.step  # a graph's memory is hidden in its own pool
         _take_step(trainer, imgsz)  # the first one may compile, and time cuDNN's kernels
         peak = state + peak_bytes(lambda: _take_step(trainer, imgsz), plan.device)
-        trainer.run_step = graphed
+        trainer.step_fn = graphed
         speed = plan.settings.batch / _step_seconds(trainer, imgsz)
     network = summarise(plan.model, imgsz)
     return Cost(network.parameters, network.gflops, speed, peak, *timed)
@@ -127,7 +127,7 @@ def _trial_trainer(plan: Plan) -> Iterator[Trainer]:
 def _take_step(trainer: Trainer, size: int) -> None:
     """Step with a learning rate of zero, so that the weights, and with them the work, stay as they are."""
     scheduled = schedule_at(0.5, 1, trainer.settings, trainer.plan.phases)
-    trainer.learn(0, ScheduledStep(scheduled.hyperparameters._replace(lr=0, bias_lr=0), size, True, 1))
+    trainer.train_on_batch(0, ScheduledStep(scheduled.hyperparameters._replace(lr=0, bias_lr=0), size, True, 1))
 
 
 def _step_seconds(trainer: Trainer, size: int) -> float:

@@ -29,17 +29,19 @@ RUNS_ON_A_GPU = 12  # a small run spends most of its time on the host: starting,
 MOST_JOBS = 1024
 MOST_THREADS = 8  # that speed up one run
 PROCESS_BYTES = 2**30  # what a worker takes before it holds any data
+CUDA_PROCESS_BYTES = 5 * 2**29  # of the host's memory
+HOST = torch.device("cpu")
 
 _read = data_reader()  # a worker's own
 
 
 def default_threads(runs: int) -> int:
-    """One, unless that would leave cores idle: runs side by side are faster than threads within a run."""
+    """Return one, unless that would leave cores idle: runs side by side are faster than threads within a run."""
     return min(max(loky.cpu_count() // runs, 1), MOST_THREADS)
 
 
 def places(plans: Sequence[Plan], device: str, jobs: int | None) -> list[str]:
-    """The device of each worker. `device` is as the user gave it, and `auto` or `cuda` means every GPU."""
+    """Return the device of each worker. `device` is as the user gave it, and `auto` or `cuda` means every GPU."""
     devices = [choose_device(name) for name in device.split(",")]
     if devices[0].type == "cuda" and device.lower() in ("auto", "cuda", "gpu"):
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -47,13 +49,13 @@ def places(plans: Sequence[Plan], device: str, jobs: int | None) -> list[str]:
         fitting = min(map(free_memory, devices)) // max(map(_bytes_needed, plans))
         jobs = min(loky.cpu_count() // plans[0].settings.threads, fitting * len(devices))
         if devices[0].type == "cuda":
-            jobs = min(jobs, RUNS_ON_A_GPU * len(devices))
+            jobs = min(jobs, RUNS_ON_A_GPU * len(devices), free_memory(HOST) // max(map(_host_bytes_needed, plans)))
         jobs = max(jobs, len(devices))
     return [str(devices[index % len(devices)]) for index in range(jobs)]
 
 
 def full_speed_runs(devices: Sequence[str], threads: int) -> int:
-    """How many runs can go on at once without slowing each other."""
+    """Return how many runs can go on at once without slowing each other."""
     return min(len(devices), max(loky.cpu_count() // threads, 1)) if devices[0] == "cpu" else len(set(devices))
 
 
@@ -166,3 +168,8 @@ def _bytes_needed(plan: Plan) -> int:
     images = pool_bytes(len(plan.data.splits["train"]), imgsz)
     step = 2 * settings.batch * bytes_per_image(plan.model, imgsz, settings.amp)
     return PROCESS_BYTES + step + min(images, cache_budget(plan.device))
+
+
+def _host_bytes_needed(plan: Plan) -> int:
+    """A GPU's images pass through the host's memory, or are cached there."""
+    return CUDA_PROCESS_BYTES + min(pool_bytes(len(plan.data.splits["train"]), plan.settings.imgsz), cache_budget(HOST))

@@ -3,7 +3,7 @@
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detlab.ablation import local
@@ -26,9 +26,11 @@ from detlab.ablation.work import (
     seconds_left,
 )
 from detlab.cfg.loader import Options, load_settings, merge
+from detlab.cfg.settings import Settings
 from detlab.cfg.units import seconds
 from detlab.deploy import require_onnx
 from detlab.training.plan import Plan
+from detlab.training.resolve import compiling_repays
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError, StoppedError
@@ -82,20 +84,22 @@ class _Runner:
                 f"--out holds another study, of the arms {', '.join(state.folders)}. "
                 "Keep one of them to add arms to it, or give another --out."
             )
+        self._baseline: Options = {}
         self._fix_threads()
 
     def plan_arms(self, steps: int | None = None) -> dict[str, Plan]:
         """Plan every arm. `steps` replaces a time budget once that has been measured."""
-        plans = {}
+        plans: dict[str, Plan] = {}
         for name, options in self.arms.items():
             decided = merge(options, self._shared(options, steps))
             arm = name, decided, self.state.defaults, self.read, self.state.version
             try:
-                plans[name] = plan = plan_arm(*arm, remote=self.on_cluster)
+                plan = plan_arm(*arm, remote=self.on_cluster)
             except DetlabError:
                 if plans and self.study.skip_empty_regions and changes_empty_region(*arm):
                     continue
                 raise
+            plans[name] = self._like_baseline(plan, load_settings(options, self.state.defaults))
             if options.get("batch") == "auto":
                 self.state.batch = plan.settings.batch
         refuse_incomparable(plans)
@@ -138,6 +142,15 @@ class _Runner:
         default = self.study.slurm.cpus if self.on_cluster else local.default_threads(len(self.arms) * len(self.seeds))
         state.threads = state.threads or (default if given == "auto" else given)
 
+    def _like_baseline(self, plan: Plan, given: Settings) -> Plan:
+        """Compile and decode as the first arm does, where that is `auto`, or the arms' costs would not compare."""
+        if not self._baseline:
+            remote_gpu = self.on_cluster and self.study.slurm.gpus and given.compile == "auto"
+            compiled = compiling_repays(plan.settings, plan.model, plan.phases) if remote_gpu else plan.settings.compile
+            self._baseline = {"compile": compiled, "decoder": plan.settings.decoder}
+        changes = {name: value for name, value in self._baseline.items() if getattr(given, name) == "auto"}
+        return replace(plan, settings=plan.settings.model_copy(update=changes))
+
     def _shared(self, options: Options, steps: int | None) -> Options:
         """Return the settings that the study decides for an arm."""
         shared: Options = {"threads": self.state.threads, "plots": options.get("plots", False)}
@@ -167,9 +180,7 @@ class _Runner:
                 pass
 
     def _run(self, folder: Path, name: str, plan: Plan, seed: int) -> Run:
-        changes: Options = {"seed": seed}
-        if self.on_cluster:  # `auto` is for the node to resolve, which has the GPU
-            changes |= {"compile": self.given.compile, "decoder": self.given.decoder}
+        changes = {"seed": seed}
         if self.on_cluster and self.given.workers == "auto":
             changes["workers"] = self.study.slurm.cpus
         home = arm_folder(folder, self.state, name)

@@ -56,7 +56,7 @@ class Loader:
 
     Args:
         rows: This rank's rows of each batch. Of a block, only the images that they show are decoded.
-        short_waits: Never decode more than a block at once.
+        stream_blocks: Decode a block at a time even if all would fit, so that no wait is long.
         decode_on_device: Decode JPEG files there, and not on the host's `workers` threads.
     """
 
@@ -73,7 +73,7 @@ class Loader:
         rows: slice = ALL_ROWS,
         dtype: torch.dtype = torch.float32,
         compiled: bool = False,
-        short_waits: bool = False,
+        stream_blocks: bool = False,
         decode_on_device: bool = False,
     ) -> None:
         self.dataset, self.augment, self.batch_size, self.seed = dataset, augment.at_strength(), batch, seed
@@ -87,7 +87,7 @@ class Loader:
         self._extra = ExtraTransforms(augment.albumentations) if augment.albumentations else None
         self._decode_on_device = decode_on_device and not self._extra
         self._resident = fits_device(len(dataset), imgsz, device) and not self._extra
-        self._resident &= not (short_waits and self._blocks > 1)
+        self._resident &= not (stream_blocks and self._blocks > 1)
         host_bytes = 3 * dataset.sizes.prod(axis=1).sum() if self._extra else pool_bytes(len(dataset), imgsz)
         self._host_keeps = host_bytes <= cache_budget(torch.device("cpu")) and not self._resident
         self._render = Compiled(render, "Augmentation") if compiled else render

@@ -1,1 +1,1 @@
-"""The loss, the optimisers, the step and the loop around it."""
+"""Training: the plan, the loop, its step, the optimizers, the schedule, checkpoints and loggers."""

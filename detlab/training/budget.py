@@ -70,7 +70,7 @@ class Budget(ABC):
 
     def seconds_left(self) -> float:
         state, first = self.state, self._at_start
-        return (state.seconds - first.seconds) / (state.work - first.work) * (1 - state.work)
+        return (state.seconds - first.seconds) / max(state.work - first.work, 1e-6) * (1 - state.work)
 
     def affords_validation(self) -> bool:
         return True
@@ -99,6 +99,7 @@ class TimeBudget(Budget):
         super().__init__(plan, state, started, clock)
         self._limit = seconds(str(plan.settings.time))
         self._step_seconds = deque([0.0], maxlen=2)  # a step that is slow only once, as at a new size, does not count
+        self._phase: int | None = None
         self._closing_seconds = len(plan.data.splits["val"]) * IMAGE_SECONDS + EXIT_SECONDS
         if plan.settings.plots:
             self._closing_seconds += PLOT_SECONDS
@@ -114,7 +115,7 @@ class TimeBudget(Budget):
         return (self.state.step + 1) / max(self.progress(), 1e-6) / self.settings.batches_per_epoch
 
     def affords_validation(self) -> bool:
-        return ranks.gather(self._limit - self.state.seconds > 3 * self._reserve())[0]
+        return ranks.broadcast(self._limit - self.state.seconds > 3 * self._reserve())
 
     def finish(self) -> float:
         took = super().finish()
@@ -129,7 +130,11 @@ class TimeBudget(Budget):
         self._step_seconds.append(step_seconds)
         work, before = self.state.work, self.state.seconds
         took, left = self.elapsed() - before, self._limit - self._reserve() - before
-        return ranks.gather(1.0 if took >= left else work + (1 - work) * took / left)[0]
+        phase, previous = int(np.searchsorted(self._progress[1:], self.progress())), self._phase
+        self._phase = phase
+        # Compiling for a new size uses time but is no progress, or it would take the place of the whole warm-up.
+        counted = min(self._step_seconds) if self.settings.compile and phase != previous else took
+        return ranks.broadcast(1.0 if took >= left else work + (1 - work) * counted / left)
 
     def _reserve(self) -> float:
         """Return the seconds for one more step, the last validation, the checkpoint and the plots."""

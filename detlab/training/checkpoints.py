@@ -27,8 +27,8 @@ class TrainState:
 
     step: int = 0
     pending: int = 0  # batches whose gradients wait for an update
-    work: float = 0.0  # the share of the computation that is done
-    seconds: float = 0.0  # of the whole command, over all its sittings
+    work: float = 0.0  # the share of the computation that is done, from 0 to 1
+    seconds: float = 0.0  # of the whole command, with those before each resume
     training_seconds: float = 0.0
     waiting_seconds: float = 0.0
     best_ap: float = -1.0
@@ -47,7 +47,7 @@ class Checkpointer:
 
     def due(self, epoch_ended: bool) -> bool:
         unsaved = self.clock() - self._saved_at
-        return ranks.gather(unsaved > (self.seconds / SAVING_SHARE if epoch_ended else LONGEST_UNSAVED))[0]
+        return ranks.broadcast(unsaved > (self.seconds / SAVING_SHARE if epoch_ended else LONGEST_UNSAVED))
 
     def save(self, model: Callable[[], Detector], tensors: dict[str, Tensor], state: TrainState) -> None:
         def write() -> None:

@@ -93,7 +93,7 @@ class TensorBoardLogger(Logger):
     def on_epoch(self, row: Row) -> None:
         for key, value in row.items():
             if value is not None:
-                self._writer.add_scalar(key, value, row["step"])
+                self._writer.add_scalar(METRIC_LABELS.get(key, key), value, row["step"])
         self._writer.flush()
 
     def on_end(self) -> None:

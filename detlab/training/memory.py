@@ -40,7 +40,7 @@ def fitting_batch(image_bytes: int, images: int, device: torch.device) -> int:
     return 2 ** int(math.log2(max(min(0.4 * free_memory(device) / image_bytes, useful), 1)))
 
 
-def is_tight(model: Detector, settings: ResolvedSettings) -> bool:
+def may_run_out_of_memory(model: Detector, settings: ResolvedSettings) -> bool:
     """Tell whether a step at the full size might not fit the current GPU. It takes up to twice its activations."""
     activations = bytes_per_image(model, settings.imgsz, settings.amp) * settings.batch // ranks.count()
     return 3 * activations > free_memory(torch.device("cuda", torch.cuda.current_device()))

@@ -59,7 +59,7 @@ def resolve(
         "batch": batch,
         "amp": amp,
         "device": device.type,
-        "compile": on_gpu and _compiling_repays(settings, phases, total_steps * batch * image_bytes),
+        "compile": False,
         "decoder": "gpu" if on_gpu and _host_decodes_too_slowly(len(train), imgsz, image_bytes, device) else "cpu",
         "threads": min(torch.get_num_threads(), free_cores()) if settings.threads == "auto" else None,
         "workers": THREADS,
@@ -80,15 +80,18 @@ def resolve(
         "recipe": settings.recipe if settings.recipe in shipped("recipes") else _findable(settings.recipe),
     }
     resolved = ResolvedSettings(**values)
+    if on_gpu and settings.compile == "auto":
+        resolved = resolved.model_copy(update={"compile": compiling_repays(resolved, model, phases)})
     if data.version > 1 and (lost := lost_boxes(resolved, train)).are_most:  # a run of version 1 has begun already
         raise DetlabError(lost.message)
     return resolved
 
 
-def _compiling_repays(settings: Settings, phases: list[Phase], activation_bytes: int) -> bool:
-    """`activation_bytes` are those of the whole run, if all its steps were at the full size."""
+def compiling_repays(settings: ResolvedSettings, model: Detector, phases: list[Phase]) -> bool:
+    """Tell whether compiling would save a run on a GPU more time than it takes."""
     shares, sizes = np.diff([0, *(phase.until for phase in phases)]), np.array([phase.size for phase in phases])
-    eager_seconds = shares @ (sizes / sizes[-1]) ** 2 * activation_bytes / ranks.count() / ACTIVATION_BYTES_A_SECOND
+    images = shares @ (sizes / sizes[-1]) ** 2 * settings.total_steps * settings.batch / ranks.count()  # at full size
+    eager_seconds = images * bytes_per_image(model, settings.imgsz, settings.amp) / ACTIVATION_BYTES_A_SECOND
     saved = SAVED_BY_COMPILING * (seconds(settings.time) if settings.time else eager_seconds)
     return bool(saved > COMPILE_SECONDS * len(set(sizes)))
 

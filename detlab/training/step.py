@@ -44,6 +44,7 @@ class TrainStep:
         self._counts = [buffer for name, buffer in model.named_buffers() if name.endswith("num_batches_tracked")]
 
         self.loss_scale = flat.values.new_full((), FIRST_LOSS_SCALE if settings.amp == "fp16" else 1)
+        # Counts, on the device: of batches in BatchNorm's statistics, and of updates that were applied or skipped
         self.batches, self.updates, self.skipped, self.skipped_in_a_row = (flat.values.new_zeros(()) for _ in range(4))
         self.loss_sums = flat.values.new_zeros(len(self.objective.terms) + 1)  # of each term, and how many were summed
 
@@ -54,7 +55,7 @@ class TrainStep:
             self.update(hyperparameters)
 
     def forward_backward(self, images: Tensor, targets: Tensor, hyperparameters: Tensor) -> None:
-        flat, settings, progress = self.flat, self.settings, hyperparameters[-1]
+        flat, settings, (*_, progress) = self.flat, self.settings, hyperparameters
         statistics = flat.statistics.clone()
         with torch.autocast(
             "cuda" if images.is_cuda else "cpu", PRECISIONS[settings.amp], settings.amp != "off", cache_enabled=False
@@ -73,7 +74,7 @@ class TrainStep:
     def update(self, hyperparameters: Tensor) -> None:
         """Clip the gradients, then step the optimizer and the EMA."""
         flat, settings = self.flat, self.settings
-        momentum = hyperparameters[2]
+        lr, bias_lr, momentum, _ = hyperparameters
         norm = torch.linalg.vector_norm(flat.gradients) / self.loss_scale
         finite = norm.isfinite()
         flat.gradients.mul_((settings.clip / (norm + 1e-6)).clamp(max=1).where(finite, 0) / self.loss_scale)
@@ -87,7 +88,7 @@ class TrainStep:
             self.loss_scale.mul_(0.5 + applied * (LOSS_SCALE_GROWTH - 0.5)).clamp_(min=2**-6)
 
         update = Update(settings, momentum.where(finite, 1), applied, self.updates.clamp(min=1))
-        lr, bias_lr = hyperparameters[:2] * applied
+        lr, bias_lr = lr * applied, bias_lr * applied
         for group in flat.groups:
             self.optimizer.update(group, (bias_lr if group.kind == "bias" else lr) * group.lr_scale, update)
         flat.gradients.zero_()

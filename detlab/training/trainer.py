@@ -1,6 +1,5 @@
 """The training loop: step, validate, log, save and stop."""
 
-import copy
 import math
 import time
 from collections.abc import Callable
@@ -12,28 +11,23 @@ import torch
 from torch import Tensor
 
 from detlab.data.loader import Batch, Loader
-from detlab.evaluation.inference import TorchNetwork
-from detlab.evaluation.records import Detections
 from detlab.evaluation.scores import Scores
-from detlab.evaluation.scoring import score, write_evaluation
-from detlab.evaluation.validator import Validator
-from detlab.models.detector import Detector
-from detlab.models.weights import save_weights
 from detlab.training import run_folder
 from detlab.training.budget import Clock, make_budget
 from detlab.training.checkpoints import Checkpointer, TrainState, load_checkpoint
 from detlab.training.cuda_graph import GraphedStep
 from detlab.training.interrupts import how_to_continue, noted_signals
 from detlab.training.loggers import Logger, Row, make_loggers
-from detlab.training.memory import explained_out_of_memory, is_tight
+from detlab.training.memory import explained_out_of_memory, may_run_out_of_memory
 from detlab.training.plan import Plan
 from detlab.training.resolve import lost_boxes
-from detlab.training.results import BEST, LAST, RESULT, TrainResult, read_result
+from detlab.training.results import LAST, RESULT, TrainResult, read_result
 from detlab.training.schedule import ScheduledStep, schedule_at
 from detlab.training.step import ObjectiveFactory, TrainStep
+from detlab.training.validation import Validation
 from detlab.utils import ranks
 from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import PRECISIONS, timing_kernels, upload, working_on
+from detlab.utils.devices import PRECISIONS, cudnn_benchmark, upload, working_on
 from detlab.utils.errors import DivergedError, StoppedError
 from detlab.utils.files import write_json
 from detlab.utils.seeding import torch_seeded
@@ -84,13 +78,12 @@ class Trainer:
             rows=ranks.mine(),
             dtype=PRECISIONS[settings.amp if self.on_gpu else "off"],
             compiled=settings.compile,
-            short_waits=bool(settings.time),
+            stream_blocks=bool(settings.time),
             decode_on_device=settings.decoder == "gpu",
         )
-        self.validator = Validator(plan.data.splits["val"], settings.imgsz, workers=settings.workers, keep=True)
         self.step = TrainStep(plan.model, settings, plan.device, objective)
         graphed = self.on_gpu and settings.capture and ranks.count() == 1
-        self.run_step = GraphedStep(self.step) if graphed else self.step
+        self.step_fn = GraphedStep(self.step) if graphed else self.step
 
         self.state = TrainState()
         self.checksum = torch.zeros((), dtype=torch.long, device=plan.device)  # of all batches so far
@@ -99,12 +92,11 @@ class Trainer:
             self.step.load_state_dict(tensors)
             self.checksum.copy_(tensors["checksum"])
             log.info(f"Resuming after step {self.state.step:,}.")
+        self.validation = Validation(plan, self.step, self.state, folder)
         self.budget = make_budget(plan, self.state, started, clock)
         self.checkpointer = Checkpointer(folder, clock)
         self.loggers: list[Logger] = []
         self.data_counts = dict(plan.data.counts)
-        self.trained_imgsz = settings.imgsz  # that of the latest step, at which the weights do best
-        self.validation: tuple[Detections, Scores] | None = None  # the latest at the full image size
 
     def run(self) -> TrainResult:
         state = self.state
@@ -113,9 +105,13 @@ class Trainer:
             self.data_counts["too_small_boxes"] = lost.count
             log.warning(lost.message)
         with closing(self.loader), noted_signals() as signals, progress_bar("Training") as show:
-            if self.on_gpu and not state.finished and any(ranks.gather(is_tight(self.plan.model, self.settings))):
+            if (
+                self.on_gpu
+                and not state.finished
+                and any(ranks.gather(may_run_out_of_memory(self.plan.model, self.settings)))
+            ):
                 self._try_full_size()
-            self.budget.start(self.validator, self._network)
+            self.budget.start(self.validation.validator, self.validation.network)
             while not state.finished:
                 scheduled = self._train_step()
                 show(state.work)
@@ -136,21 +132,23 @@ class Trainer:
             raise StoppedError(f"Stopped, but the run in {self.folder} had finished.", signals[0])
         return result
 
-    def learn(self, index: int, scheduled: ScheduledStep, update: bool = True) -> Batch:
+    def train_on_batch(self, index: int, scheduled: ScheduledStep, update: bool = True) -> Batch:
         """Make the batch of step `index`, run the step on it, and return it."""
         device = self.plan.device
         batch = self.loader.batch(index, scheduled.imgsz, mosaic=scheduled.mosaic)
         hyperparameters = upload(np.array(scheduled.hyperparameters, np.float32), device)
         # Blocks such as dropout draw numbers. Timing cuDNN's kernels repays in the same long runs as compiling does.
-        with torch_seeded(self.settings.seed, "step", index, gpu=device.index), timing_kernels(self.settings.compile):
-            self.run_step(batch.images, batch.targets, hyperparameters, update)
+        with torch_seeded(self.settings.seed, "step", index, gpu=device.index), cudnn_benchmark(self.settings.compile):
+            self.step_fn(batch.images, batch.targets, hyperparameters, update)
         return batch
 
     def _train_step(self) -> ScheduledStep:
+        """Take the next step as the schedule prescribes, and count it."""
         state, began, waited = self.state, self.clock(), self.loader.waited
         scheduled = schedule_at(self.budget.progress(), self.budget.epochs(), self.settings, self.plan.phases)
-        state.pending = state.pending + 1 if state.pending + 1 < scheduled.accumulate else 0
-        batch = self.learn(state.step, scheduled, update=state.pending == 0)
+        update = state.pending + 1 >= scheduled.accumulate  # until then, gradients accumulate
+        state.pending = 0 if update else state.pending + 1
+        batch = self.train_on_batch(state.step, scheduled, update)
         self.checksum.mul_(31).add_(_checksum(batch))
         if (state.step + 1) % CHECK_EVERY == 0 or (state.step + 1) % self.settings.batches_per_epoch == 0:
             self._refuse_divergence(self.step.skipped_in_a_row.item() >= MOST_SKIPPED_IN_A_ROW)
@@ -161,7 +159,7 @@ class Trainer:
         if state.step == 0:
             self._log(lambda logger: logger.on_first_batch(batch))
         self.budget.advance(took)
-        self.trained_imgsz = self.settings.imgsz if state.finished else scheduled.imgsz
+        self.validation.imgsz = self.settings.imgsz if state.finished else scheduled.imgsz
         return scheduled
 
     def _end_epoch(self, scheduled: ScheduledStep) -> None:
@@ -195,36 +193,21 @@ class Trainer:
         self._log(lambda logger: logger.on_epoch(row))
 
     def _validate(self) -> Scores:
-        """Score at the size being trained: weights that have only seen small images can score 0 at the full size."""
-        began, validator = self.clock(), self.validator
-        if self.trained_imgsz < validator.imgsz:
-            early = Validator(validator.dataset, self.trained_imgsz, workers=validator.workers)
-            return score(validator.truth, early.detections(self._network()))
-        detections = validator.detections(self._network())
-        scores = score(validator.truth, detections)
-        self.validation = detections, scores
-        if (ap := scores.mAP or 0.0) >= self.state.best_ap:
-            self.state.best_ap = ap
-            ranks.on_first(lambda: save_weights(self.folder / BEST, self._ema_model()))
-        self.budget.validation_seconds = self.clock() - began
+        began, scores = self.clock(), self.validation.run()
+        if self.validation.imgsz == self.settings.imgsz:
+            self.budget.validation_seconds = self.clock() - began
         return scores
 
     def _save_checkpoint(self) -> None:
-        self.checkpointer.save(self._ema_model, self.step.state_dict() | {"checksum": self.checksum}, self.state)
+        self.checkpointer.save(self.validation.model, self.step.state_dict() | {"checksum": self.checksum}, self.state)
         self.budget.checkpoint_seconds = self.checkpointer.seconds
 
     def _finish(self) -> TrainResult:
         """Write the evaluation, the plots and last of all the result: a folder that has the result is complete."""
-        if not self.validation:  # it was resumed after its last step
-            self._validate()
-        assert self.validation
-        state, (detections, scores), validator = self.state, self.validation, self.validator
+        state, scores = self.state, self.validation.finish()
         self._log(lambda logger: logger.on_end())
 
         def write() -> TrainResult:
-            write_evaluation(
-                self.folder, validator.truth, detections, image_path=validator.dataset.path, plots=self.settings.plots
-            )
             result = TrainResult(
                 **vars(scores),
                 weights=self.folder / LAST,
@@ -245,18 +228,10 @@ class Trainer:
     def _try_full_size(self) -> None:
         """Take a step at the full image size, validate and undo both, so that a lack of memory shows at once."""
         saved = {name: tensor.cpu() for name, tensor in self.step.state_dict().items()}
-        self.learn(self.state.step, schedule_at(0.5, 1, self.settings, self.plan.phases[-1:])._replace(mosaic=True))
+        scheduled = schedule_at(0.5, 1, self.settings, self.plan.phases[-1:])._replace(mosaic=True)
+        self.train_on_batch(self.state.step, scheduled)
         self.step.load_state_dict(saved)
-        self.validator.detections(self._network())
-
-    def _ema_model(self) -> Detector:
-        model = copy.deepcopy(self.plan.model)
-        model.load_state_dict(self.step.ema_weights())
-        model.imgsz = self.trained_imgsz
-        return model
-
-    def _network(self) -> TorchNetwork:
-        return TorchNetwork(self._ema_model(), self.plan.device)
+        self.validation.validator.detections(self.validation.network())
 
     def _log(self, event: Callable[[Logger], None]) -> None:
         ranks.on_first(lambda: list(map(event, self.loggers)))

@@ -187,7 +187,7 @@ def working_on(device: torch.device, threads: int) -> Iterator[None]:
 
 
 @contextmanager
-def timing_kernels(wanted: bool) -> Iterator[None]:
+def cudnn_benchmark(wanted: bool) -> Iterator[None]:
     """Choose whether cuDNN times its kernels on each new shape, which repays only if a shape comes many times."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
     try:

@@ -68,6 +68,11 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def broadcast(value: Value) -> Value:
+    """Return rank 0's value, on every rank."""
+    return gather(value)[0]
+
+
 def on_first(action: Callable[[], Value]) -> Value:
     """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
     outcome: Any = None
@@ -76,7 +81,7 @@ def on_first(action: Callable[[], Value]) -> Value:
             outcome = action()
         except DetlabError as error:
             outcome = error
-    outcome = gather(outcome)[0]
+    outcome = broadcast(outcome)
     if isinstance(outcome, DetlabError):
         raise outcome
     return outcome

@@ -102,6 +102,7 @@ def test_an_activation_that_cannot_be_sent_runs_in_this_process(small, tmp_path,
         ("auto", None, 2**40, ["cuda:0", "cuda:1"] * 4),
         ("auto", None, 0, ["cuda:0", "cuda:1"]),
         ("1", None, 2**40, ["cuda:1"] * 8),
+        ("1", None, 8 * 2**30, ["cuda:1"] * 3),  # as the host's memory allows
         ("1,0", 3, 2**40, ["cuda:1", "cuda:0", "cuda:1"]),
     ],
 )

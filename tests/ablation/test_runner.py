@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 import detlab
+from detlab.ablation import runner
 from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable
-from detlab.ablation.study import read_study
+from detlab.ablation.study import Study, read_study
+from detlab.ablation.study_folder import StudyState
 from detlab.cli.main import main
 from detlab.data.demo import write_shapes
 from detlab.training.results import read_result
@@ -248,3 +250,17 @@ def test_regions_leaves_out_a_head_that_has_no_activation(small, tmp_path):
     result = detlab.ablate("regions", seeds=1, jobs=1, out=tmp_path, **options)
     assert list(result.details) == ["silu", "relu backbone", "relu neck", "relu everywhere"]
     assert "'relu head' is left out" in result.warnings[0]
+
+
+def test_all_arms_compile_and_decode_as_the_first_does(tiny, monkeypatch):
+    def plan_arm(name, *arguments, **options):
+        plan = real(name, *arguments, **options)
+        chosen = {"compile": True, "decoder": "gpu"} if name == "silu" else {}
+        return replace(plan, settings=plan.settings.model_copy(update=chosen))
+
+    real = runner.plan_arm
+    monkeypatch.setattr(runner, "plan_arm", plan_arm)
+    for given, compiles in ({}, True), ({"compile": False}, False):
+        study = Study(acts=["silu", "relu"], settings=tiny | given)
+        relu = runner._Runner(study, StudyState(), None, False).plan_arms()["relu"].settings
+        assert (relu.compile, relu.decoder) == (compiles, "gpu")

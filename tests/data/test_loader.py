@@ -77,7 +77,7 @@ def test_boxes_follow_their_pixels(rectangles, seed, mosaic, size, extra):
 
 
 @given(seed=st.integers(0, 10**6))
-def test_a_turned_box_is_tight(rectangles, seed):
+def test_a_turned_box_may_run_out_of_memory(rectangles, seed):
     images, targets = make(rectangles, seed, **STILL | {"degrees": 40, "shear": 10}).batch(0, 96)
     for image, label, *box in targets.tolist():
         y, x = painted(images[int(image)], int(label)).numpy().nonzero()
@@ -168,7 +168,7 @@ def test_compiled_augmentation_is_one_graph_for_all_blocks(rectangles, monkeypat
     )
     monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
     eager, compiled = (
-        make(rectangles, options={"compiled": on, "short_waits": True}, mixup=0.5) for on in (False, True)
+        make(rectangles, options={"compiled": on, "stream_blocks": True}, mixup=0.5) for on in (False, True)
     )
     assert all(same(eager.batch(step, 64), compiled.batch(step, 64)) for step in range(7))
     assert len(graphs) == 1
@@ -225,10 +225,10 @@ def test_albumentations_gets_the_source_image_and_drops_slivers(tmp_path, left, 
     assert targets[(targets[:, 0] == 0) & (targets[:, 4] > 0), 2:].round().tolist() == kept
 
 
-def test_short_waits_decode_a_block_at_a_time_and_change_no_batch(rectangles, monkeypatch):
+def test_stream_blocks_decode_a_block_at_a_time_and_change_no_batch(rectangles, monkeypatch):
     monkeypatch.setattr(loader_module, "BLOCK_IMAGES", 8)
     options = {"batch": 4, "imgsz": 64, "seed": 0, "device": torch.device("cpu"), "workers": 1}
-    whole, blocks = (Loader(rectangles, Augment(), short_waits=short, **options) for short in (False, True))
+    whole, blocks = (Loader(rectangles, Augment(), stream_blocks=short, **options) for short in (False, True))
     assert same(whole.batch(0, 64), blocks.batch(0, 64))
     assert max(decoded(blocks)) < decoded(whole)[0] == len(rectangles)
 

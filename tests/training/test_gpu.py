@@ -139,7 +139,7 @@ def test_a_finished_run_gives_its_memory_back(tiny, tmp_path):
 
 
 def test_a_lack_of_memory_at_the_full_size_shows_before_the_first_step(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "is_tight", lambda *_: True)
+    monkeypatch.setattr(trainer, "may_run_out_of_memory", lambda *_: True)
     assert detlab.train(**tiny | {"device": "cuda"}, out=tmp_path / "fits").steps == 6
     detlab.register_activation("greedy")(
         lambda x: x + x.new_empty(2**40 if x.shape[-1] > 64 and x.is_cuda else 1).dim()

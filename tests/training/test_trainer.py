@@ -155,6 +155,12 @@ def test_a_time_budget_is_used_and_kept_whatever_is_slow(by_the_clock, tmp_path,
     assert 70 < result.seconds <= 85
 
 
+def test_compiling_under_a_time_budget_does_not_use_up_the_warm_up(by_the_clock, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    result = by_the_clock(time="100s", first_step=40, compile=True, warmup="20%")
+    assert float(rows(result.folder)[0]["lr"]) < 0.003 and 90 < result.seconds <= 100
+
+
 def test_a_budget_that_start_up_has_used_is_reported(by_the_clock, capsys):
     assert by_the_clock(time="5s").steps == 1
     assert "--time 5s was too short: the run took 11 s" in capsys.readouterr().err
@@ -271,11 +277,11 @@ def test_threads_auto_counts_the_free_cores(tiny, monkeypatch, loads, threads):
 
 @pytest.mark.slow
 def test_the_default_recipe_learns_bccd(real_data, tmp_path):
-    """Seeds 0 to 2 give an mAP50-95 of 0.39 to 0.44 here."""
+    """Seeds 0 to 2 give an mAP50-95 of 0.435 to 0.466."""
     result = detlab.train(
         data=real_data / "bccd", epochs=6, imgsz=160, device="cpu", amp="off", plots=False, out=tmp_path
     )
-    assert result.metrics["AP"] > 0.35
+    assert result.metrics["AP"] > 0.40
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""Validation during a run: which weights are scored, at which size, and which are kept as the best."""
+
+import copy
+from pathlib import Path
+
+from detlab.evaluation.inference import TorchNetwork
+from detlab.evaluation.records import Detections
+from detlab.evaluation.scores import Scores
+from detlab.evaluation.scoring import score, write_evaluation
+from detlab.evaluation.validator import Validator
+from detlab.models.detector import Detector
+from detlab.models.weights import save_weights
+from detlab.training.checkpoints import TrainState
+from detlab.training.plan import Plan
+from detlab.training.results import BEST
+from detlab.training.step import TrainStep
+from detlab.utils import ranks
+
+
+class Validation:
+    """Scores the EMA's weights at the size being trained, since at a larger one they can still score 0."""
+
+    def __init__(self, plan: Plan, step: TrainStep, state: TrainState, folder: Path) -> None:
+        self.plan, self.step, self.state, self.folder = plan, step, state, folder
+        self.imgsz = plan.settings.imgsz  # the trainer keeps this at the size of its latest step
+        self.validator = Validator(plan.data.splits["val"], self.imgsz, workers=plan.settings.workers, keep=True)
+        self._latest: tuple[Detections, Scores] | None = None  # at the full size
+
+    def model(self) -> Detector:
+        model = copy.deepcopy(self.plan.model)
+        model.load_state_dict(self.step.ema_weights())
+        model.imgsz = self.imgsz
+        return model
+
+    def network(self) -> TorchNetwork:
+        return TorchNetwork(self.model(), self.plan.device)
+
+    def run(self) -> Scores:
+        """Score the weights. At the full size, save them if they are the best so far."""
+        validator = self.validator
+        if self.imgsz < validator.imgsz:
+            smaller = Validator(validator.dataset, self.imgsz, workers=validator.workers)
+            return score(validator.truth, smaller.detections(self.network()))
+        detections = validator.detections(self.network())
+        scores = score(validator.truth, detections)
+        self._latest = detections, scores
+        if (mean_ap := scores.mAP or 0.0) >= self.state.best_ap:
+            self.state.best_ap = mean_ap
+            ranks.on_first(lambda: save_weights(self.folder / BEST, self.model()))
+        return scores
+
+    def finish(self) -> Scores:
+        """Write the last detections and their plots, and return their scores."""
+        if not self._latest:  # the run was resumed after its last step
+            self.run()
+        assert self._latest
+        (detections, scores), validator, plots = self._latest, self.validator, self.plan.settings.plots
+        ranks.on_first(
+            lambda: write_evaluation(
+                self.folder, validator.truth, detections, image_path=validator.dataset.path, plots=plots
+            )
+        )
+        return scores
