@@ -1,7 +1,7 @@
 """`detlab.export`. The command's help imports this module, so all that is heavy is imported late."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -15,6 +15,9 @@ class ExportResult:
     imgsz: int
     dynamic: bool
     layout: str
+    pixel_range: (
+        tuple[float, float] | Literal["full"] | None
+    )  # the values of deep images that the input's 0 and 1 stand for
     opset: int
     operators: tuple[str, ...]  # of the fp32 graph
     box_error: float  # the largest difference between that graph and PyTorch, in pixels,
@@ -56,6 +59,8 @@ def export(
     import torch
 
     from detlab.api.networks import checked_sizes, load
+    from detlab.api.scored_images import for_weights
+    from detlab.data.pixel_range import describe
     from detlab.data.readers import read_data
     from detlab.deploy.export import export_onnx
     from detlab.deploy.latency import latencies
@@ -65,6 +70,7 @@ def export(
     from detlab.evaluation.inference import Network, TorchNetwork
     from detlab.evaluation.scoring import score
     from detlab.evaluation.validator import Validator, match_classes
+    from detlab.training.seen_images import old_range, range_for, trained_on
     from detlab.utils.console import log
     from detlab.utils.files import write_bytes
 
@@ -79,12 +85,16 @@ def export(
     path, model = _checked_path(Path(weights), out, int8), load(weights)
     reference, splits = TorchNetwork(model, torch.device("cpu")), {}
     imgsz, _ = checked_sizes(reference, imgsz)
-    if data:  # no label is learnt, so the splits may overlap
-        read = read_data(Path(data), ("train", "val") if int8 else ("val",), skip_bad=skip_bad, allow_overlap=True)
-        for note in read.notes:
-            log.info(note)
-        match_classes(reference, read.splits["val"])
-        splits = read.splits
+    seen = trained_on(Path(weights))
+    model.trained_on = None if seen is None else seen.tobytes()
+    model.pixel_range = model.pixel_range or old_range(Path(weights))
+    if data:
+        scored, _ = for_weights(Path(weights), Path(data), "val", skip_bad)
+        match_classes(reference, scored)
+        model.pixel_range = range_for(Path(weights), model.pixel_range, scored.paths())
+        splits["val"] = replace(scored, pixel_range=model.pixel_range)
+        if int8:
+            splits |= read_data(Path(data), ("train",), skip_bad=skip_bad).splits
 
     with tempfile.TemporaryDirectory() as scratch:
         files = {kind: Path(scratch, f"{kind}.onnx") for kind in (("fp32", "int8") if int8 else ("fp32",))}
@@ -102,12 +112,15 @@ def export(
         for kind, network in {"pytorch": reference, **networks}.items():
             ap[kind] = score(validator.truth, validator.detections(network)).mAP
     write_bytes(path, content + checksum_trailer(content))  # last, so that a failure above replaces nothing
+    if model.pixel_range:
+        log.info(f"{describe(model.pixel_range)} In another runtime, map those to 0 and 1, and clip the rest.")
     return ExportResult(
         path=path,
         megabytes=path.stat().st_size / 1e6,
         imgsz=imgsz,
         dynamic=dynamic,
         layout=layout,
+        pixel_range=model.pixel_range,
         **vars(exported),
         AP=ap,
         latency_ms=latency,

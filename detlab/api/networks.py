@@ -40,7 +40,7 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
     model = load(weights)
     if act:
         changed = Detector(model.spec.changed(act=act))
-        changed.class_names, changed.imgsz = model.class_names, model.imgsz
+        changed.class_names, changed.imgsz, changed.pixel_range = model.class_names, model.imgsz, model.pixel_range
         transfer(model, changed)
         if changed.site_activations() != model.site_activations():
             log.warning(f"{weights} was not trained with {act}, so expect a loss. `detlab swap` recovers most of it.")

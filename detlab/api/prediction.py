@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Literal
 from detlab.utils.errors import DetlabError, StoppedError
 
 if TYPE_CHECKING:
+    from detlab.data.pixel_range import PixelRange
     from detlab.deploy.prediction import Prediction
     from detlab.deploy.prediction_files import PredictionWriter
     from detlab.deploy.sources import Frame, Item, Source
@@ -53,7 +55,7 @@ class Predictor:
 
         limits = {"conf": conf, "iou": iou, "max_detections": max_detections, "multi_label": False}
         self.thresholds = Thresholds.parse(limits)
-        self.network = open_network(Path(weights), device, amp=amp)
+        self.weights, self.network = Path(weights), open_network(Path(weights), device, amp=amp)
         self.imgsz, self.batch = checked_sizes(self.network, imgsz, batch)
         self.network.padded_size(self.imgsz, self.imgsz)  # a file of a fixed size refuses a larger one
 
@@ -66,7 +68,23 @@ class Predictor:
         from detlab.deploy.sources import find_items, frames_of
 
         items = find_items(source)
-        return (prediction for _, prediction in self._run(items, frames_of(items, _raise), _raise))
+        frames = frames_of(items, _raise, self._pixel_range(items))
+        return (prediction for _, prediction in self._run(items, frames, _raise))
+
+    def _pixel_range(self, items: "Iterable[Item]") -> "PixelRange | None":
+        """Return one range for all of a source. Only files and arrays of more than 8 bits make that cost time."""
+        from detlab.training.seen_images import range_for
+
+        contents = [item.content for item in items] if isinstance(items, list) else []
+        files = [content for content in contents if isinstance(content, Path)]
+        plain = contents and all(isinstance(content, Path) or content.itemsize == 1 for content in contents)
+        return range_for(self.weights, self.network.pixel_range if plain else self._trained_range, files)
+
+    @cached_property
+    def _trained_range(self) -> "PixelRange | None":
+        from detlab.training.seen_images import old_range
+
+        return self.network.pixel_range or old_range(self.weights)
 
     def _run(
         self, items: "Iterable[Item]", frames: "Iterator[Frame]", on_error: Callable[[DetlabError], None]
@@ -135,7 +153,7 @@ def predict(
     )
     folder = new_folder("predict") if out is True else Path(out) if out else None
     kept, unreadable, total = [], [], count_frames(items)
-    images, objects = 0, Counter[str]()
+    images, objects, pixel_range = 0, Counter[str](), predictor._pixel_range(items)
 
     def skip(error: DetlabError) -> None:
         unreadable.append(printable(str(error)))
@@ -149,7 +167,7 @@ def predict(
             kept.append(prediction)
 
     with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
-        frames, signals = frames_of(items, skip), []
+        frames, signals = frames_of(items, skip, pixel_range), []
         if folder:
             settings = {"weights": weights, "weights_checksum": zlib.crc32(Path(weights).read_bytes())}
             settings |= {"imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
@@ -157,7 +175,7 @@ def predict(
             items, last_video = _without_earlier(items, writer, count)
             signals = stack.enter_context(noted_signals())
             stack.enter_context(writer.opened())
-            frames = frames_of(items, skip)
+            frames = frames_of(items, skip, pixel_range)
             for prediction, frame in zip(last_video, frames, strict=False):  # an MP4 cannot be appended to
                 writer.draw(frame, prediction)
         show = stack.enter_context(progress_bar("Predicting"))

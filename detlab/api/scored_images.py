@@ -21,7 +21,7 @@ def for_weights(weights: Path, data: Path, split: str, skip_bad: bool) -> tuple[
     """Return the images to score and the data's counts. A split that the data itself names is scored whole."""
     seen = trained_on(weights)
     read = read_data(data, (split,), skip_bad=skip_bad, whole=split == "val" and seen is not None)
-    if read.made_split and seen is None and weights.suffix.lower() != ".onnx":  # they are weights of version 1
+    if read.made_split and seen is None:  # they are weights of version 1, or an export of those
         if split == "val" and (found := _run_hold_out(weights.parent, data, skip_bad)):
             return found
         read = read_data(data, (split,), skip_bad=skip_bad, version=1)

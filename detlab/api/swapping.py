@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from detlab.cfg.loader import gather_options, load_settings, read_options
-from detlab.deploy.swap import SwapPlan, SwapResult, plan_swap, run_swap
+from detlab.deploy.swap import SwapResult, plan_swap, run_swap
 from detlab.models.plugins import load_plugins
-from detlab.models.weights import load_weights
-from detlab.training.plan import make_plan
 from detlab.training.run_folder import CONFIG, resumed_options, resumed_version
 from detlab.utils import ranks
 from detlab.utils.devices import choose_device
@@ -43,10 +41,6 @@ def swap(
             f"`torchrun --nproc-per-node {settings.device.count(',') + 1} -m detlab swap ...`, or name one."
         )
     with ranks.joined(choose_device(settings.device)):
-        if settings.weights and resumed_version(out) == 1:  # it passed the checks of `plan_swap` when it began
-            begun = make_plan(settings, swapping=True, version=1)
-            plan = SwapPlan(**vars(begun), original=load_weights(settings.weights))
-        else:
-            plan = plan_swap(settings)
+        plan = plan_swap(settings, version=resumed_version(out))
         folder = Path(out) if out else ranks.on_first(lambda: new_folder("swap"))
         return run_swap(plan, folder, resume=resume, started=started)

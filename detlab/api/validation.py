@@ -1,6 +1,7 @@
 """`detlab.val`. The command's help imports this module, so all that is heavy is imported late."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -66,6 +67,7 @@ def val(
         from detlab.cfg.settings import Settings
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import Validator
+        from detlab.training.seen_images import range_for
         from detlab.utils.threads import THREADS
 
         sizes = {name: value for name, value in (("imgsz", imgsz), ("batch", batch)) if value is not None}
@@ -73,6 +75,7 @@ def val(
         thresholds = Thresholds.parse({"conf": conf, "iou": iou})
         network = open_network(Path(weights), device, act=act)
         dataset, counts = for_weights(Path(weights), Path(data), split, skip_bad)
+        dataset = replace(dataset, pixel_range=range_for(Path(weights), network.pixel_range, dataset.paths()))
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
         truth, found = validator.truth, validator.detections(network, batch)

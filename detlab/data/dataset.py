@@ -9,6 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.data.pixel_range import PixelRange
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -29,6 +31,7 @@ class Dataset:
     areas: NDArray[np.float64]  # [M] as annotated, or else the box's; decides small, medium or large
     crowd: NDArray[np.bool_]  # [M] COCO crowds and VOC's difficult objects: not trained on, and scored neither way
     difficult: bool = False  # whether `crowd` marks difficult objects, which excuse only a match by IoU
+    pixel_range: PixelRange | None = None  # by which its images of more than 8 bits are read
 
     def __len__(self) -> int:
         return len(self.files)

@@ -2,24 +2,29 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from detlab.data.pixel_range import FULL, PixelRange, range_of, to_8_bits
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
+from detlab.utils.seeding import generator
 
 IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 DECODERS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "AVIF"  # chosen by content, whatever the suffix
 JPEG_FORMATS = "JPEG", "MPO"
+TIFF_STARTS = b"II", b"MM"
+DEEP_STARTS = b"\x89P", *TIFF_STARTS  # of PNG and TIFF, the formats whose values may fill only a part of their range
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 2**30
+RANGE_IMAGES, RANGE_PIXELS = 128, 2**28  # the most that are decoded to find a pixel range
 
 # By EXIF orientation, what makes stored pixels upright: swap the axes, then mirror left to right, and top to bottom.
 TURNS = {
@@ -46,22 +51,62 @@ class BadImageError(Exception):
     """What is wrong with an image, and the remedy. The caller knows the file."""
 
 
-def read_image(path: Path, size: int | None = None) -> NDArray[np.uint8]:
+def read_image(path: Path, size: int | None = None, pixel_range: PixelRange | None = None) -> NDArray[np.uint8]:
     """[H, W, 3] RGB, upright. With `size` the result is exactly `fitted_size` of the upright image."""
     content = read_bytes(path, limit=MAX_BYTES)
     try:
         with open_image(io.BytesIO(content)) as image:
             target = fitted_size(*image.size, size) if size else image.size
-            swap, mirror, flip = TURNS[orientation(image)]
+            turn = orientation(image)
             if image.format in JPEG_FORMATS and image.mode != "CMYK":
                 pixels = _decode_jpeg(content, image.size, target)
             else:
-                pixels = _as_rgb(image)
+                pixels = to_8_bits(stored_values(image, high_bytes=pixel_range == FULL), pixel_range)
     except BadImageError as error:
         raise DetlabError(f"{path}: {error}") from error
-    pixels = _resize(pixels, target)
+    return upright(_resize(pixels, target), turn)
+
+
+def upright(pixels: NDArray[Any], turn: int) -> NDArray[Any]:
+    swap, mirror, flip = TURNS[turn]
     pixels = pixels.swapaxes(0, 1) if swap else pixels
     return np.ascontiguousarray(pixels[:: -1 if flip else 1, :: -1 if mirror else 1])
+
+
+def find_range(paths: Sequence[str | Path], *, prefer_full: bool = False) -> PixelRange | None:
+    """Return the `range_of` evenly spaced files, or None if all those have 8 bits, which their headers tell."""
+
+    def deep_images() -> Iterator[NDArray[Any]]:
+        pixels = 0
+        places = np.linspace(0, len(paths), min(RANGE_IMAGES, len(paths)), endpoint=False).astype(int)
+        for place in generator("pixel range").permutation(places):
+            with suppress(BadImageError, OSError), Path(paths[place]).open("rb") as file:
+                if file.peek(2).startswith(DEEP_STARTS):
+                    with open_image(file) as image:
+                        if pixels < RANGE_PIXELS and (_is_deep_grey(image) or _is_deep_colour(image)):
+                            pixels += image.width * image.height
+                            yield stored_values(image)
+
+    return range_of(deep_images(), prefer_full=prefer_full)
+
+
+def stored_values(image: Image.Image, *, high_bytes: bool = False) -> NDArray[Any]:
+    """Return the grey or RGB values [H, W, 1 or 3] at their own depth, or of 16-bit colour only the `high_bytes`."""
+    if _is_deep_grey(image):
+        tags, values = getattr(image, "tag_v2", None), np.asarray(image)[..., None]
+        unsigned = tags and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
+        return values.view(np.uint32) if unsigned and not high_bytes else values  # Pillow has only signed ones
+    if _is_deep_colour(image) and not high_bytes and (file := getattr(image, "fp", None)):
+        file.seek(0)
+        content, page = np.frombuffer(file.read(), np.uint8), image.tell()
+        _, pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, range=(page, page + 1))
+        if not pages:
+            raise OSError("its pixels cannot be decoded")
+        return np.atleast_3d(pages[0])[..., 2::-1]
+    if "transparency" in image.info:  # which is dropped, but not from a caller's own image
+        image = image.copy()
+        del image.info["transparency"]
+    return np.array(image.convert("RGB"))
 
 
 def fitted_size(width: int, height: int, size: int) -> tuple[int, int]:
@@ -86,6 +131,10 @@ def open_image(file: BinaryIO) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise BadImageError(f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels. Tile it.") from error
     except UnidentifiedImageError as error:
+        file.seek(0)
+        if file.read(2) in TIFF_STARTS:
+            kinds = "grey of up to 32 bits, or RGB of up to 16"
+            raise BadImageError(f"the TIFF is damaged, or of a kind that is not read. Save it as {kinds}.") from error
         state = "damaged, or is not an image" if file.seek(0, io.SEEK_END) else "empty"
         raise BadImageError(f"the file is {state}. Replace it with one of {', '.join(DECODERS)}.") from error
     except MemoryError:
@@ -125,12 +174,17 @@ def _decode_jpeg(content: bytes, stored: tuple[int, int], target: tuple[int, int
     return cast(NDArray[np.uint8], pixels)
 
 
-def _as_rgb(image: Image.Image) -> NDArray[np.uint8]:
-    if image.mode.startswith(("I", "F")):  # 16-bit or floating grey, which Pillow's conversion would clip to white
-        grey = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 1 / 257)
-        return np.repeat(grey.round().clip(0, 255).astype(np.uint8)[..., None], 3, axis=2)
-    image.info.pop("transparency", None)
-    return np.array(image.convert("RGB"))
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Tell whether Pillow would keep only the high byte of each value, from an image that is not yet decoded."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or not image.mode.startswith("RGB"):
+        return False
+    if image.format == "PNG":
+        return str(image.tile[0].args).endswith(";16B")
+    return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
 
 
 def _resize(image: NDArray[np.uint8], target: tuple[int, int]) -> NDArray[np.uint8]:

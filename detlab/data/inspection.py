@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from detlab.data.dataset import Dataset
-from detlab.data.images import read_image
+from detlab.data.images import find_range, read_image
+from detlab.data.pixel_range import PixelRange, describe
 from detlab.data.problems import Problem
 from detlab.data.readers.config import save_config
 from detlab.data.readers.discovery import dataset_images_around, find_layout
@@ -49,6 +50,7 @@ class Inspection:
     layout: dict[str, dict[str, list[str]]]  # each split's `sources`, `labels` and `class_files`, from the root
     classes: list[str]
     imgsz: int
+    pixel_range: PixelRange | None  # that training would find, if the images have more than 8 bits
     splits: dict[str, SplitSummary]  # those that the data has, without the images that have faults
     problems: list[Problem]
     stops_training: bool
@@ -83,9 +85,12 @@ def inspect_data(
     if "train" in reading.splits and (lost := LostBoxes(reading.splits["train"], imgsz)).count:
         problems.append(Problem("too_small_boxes", printable(reading.root), None, lost.message, "train", lost.are_most))
         counts = counts | {"too_small_boxes": lost.count}
+    first = next(iter(reading.splits), None)
+    pixel_range = find_range(reading.without_leaks(first).paths()) if first else None
+    shown = {split: replace(dataset, pixel_range=pixel_range) for split, dataset in reading.splits.items()}
     written = [_save_yaml(reading, absolute(save_yaml))] if save_yaml else []
     written += _save_coco(reading, Path(save_coco)) if save_coco else []
-    written += _save_sheets(reading.splits, Path(out)) if out else []
+    written += _save_sheets(shown, Path(out)) if out else []
     return Inspection(
         format=layout.format.name,
         root=printable(reading.root),
@@ -99,11 +104,12 @@ def inspect_data(
         },
         classes=next((list(dataset.classes) for dataset in reading.splits.values()), []),
         imgsz=imgsz,
+        pixel_range=pixel_range,
         splits={split: _summarise(dataset, imgsz) for split, dataset in reading.splits.items()},
         problems=sorted(problems, key=lambda problem: not problem.stops),
         stops_training=any(problem.stops for problem in problems),
         counts=counts,
-        notes=reading.notes,
+        notes=reading.notes + ([describe(pixel_range)] if pixel_range else []),
         written=written,
     )
 
@@ -199,7 +205,8 @@ def _save_sheets(splits: Mapping[str, Dataset], folder: Path) -> list[Path]:
 
 
 def _tile(dataset: Dataset, image: int) -> Tile:
-    pixels, rows = read_image(dataset.path(image), TILE_SIDE), slice(*dataset.offsets[image : image + 2])
+    pixels = read_image(dataset.path(image), TILE_SIDE, dataset.pixel_range)
+    rows = slice(*dataset.offsets[image : image + 2])
     scale = np.tile(pixels.shape[1::-1] / dataset.sizes[image], 2)
     labels, crowd = dataset.labels[rows], dataset.crowd[rows]
     captions = [

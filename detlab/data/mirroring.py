@@ -60,7 +60,7 @@ def _thumbnails(dataset: Dataset, image: int, rows: NDArray[np.int64]) -> NDArra
     """Return [K, CROP, CROP, 3] of these boxes, from the image at no more than the size that they need."""
     boxes, long_side = dataset.boxes[rows], dataset.sizes[image].max()
     scale = min(2 * CROP / (boxes[:, 2:] - boxes[:, :2]).min(), 1)
-    pixels = read_image(dataset.path(image), math.ceil(long_side * scale))
+    pixels = read_image(dataset.path(image), math.ceil(long_side * scale), dataset.pixel_range)
     boxes = boxes * np.tile(pixels.shape[1::-1] / dataset.sizes[image], 2)
     starts = np.minimum(boxes[:, :2].round(), np.subtract(pixels.shape[1::-1], 1)).astype(int)
     stops = np.maximum(boxes[:, 2:].round(), starts + 1).astype(int)

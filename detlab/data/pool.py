@@ -15,6 +15,7 @@ from torch import Tensor
 
 from detlab.data.dataset import Dataset
 from detlab.data.images import MAX_BYTES, fitted_size, is_upright_jpeg, read_image
+from detlab.data.pixel_range import PixelRange
 from detlab.utils.files import read_bytes
 
 GREY = 114
@@ -32,7 +33,7 @@ class Sample(NamedTuple):
 
 def read_sample(dataset: Dataset, image: int, size: int | None) -> Sample:
     """Read an image, with its long side at `size` if that is given, and the boxes to train on."""
-    pixels = read_image(dataset.path(image), size)
+    pixels = read_image(dataset.path(image), size, dataset.pixel_range)
     return Sample(pixels, *_boxes_at(dataset, image, pixels.shape[1::-1]))
 
 
@@ -79,7 +80,7 @@ class Pool:
         pixels = torch.full((len(images) + 1, side, side, 3), GREY, dtype=torch.uint8, device=device)
         sizes = [fitted_size(width, height, size) for width, height in dataset.sizes[images].tolist()]
         at_once = max(PIXELS_AT_ONCE // int(dataset.sizes[images].prod(axis=1).max()), 1)
-        decoded = _decode(map(dataset.path, images), at_once, size, device)
+        decoded = _decode(map(dataset.path, images), at_once, size, dataset.pixel_range, device)
         for square, image, (width, height) in zip(pixels[1:].permute(0, 3, 1, 2), decoded, sizes, strict=True):
             if image.shape[1:] != (height, width):
                 skips_pixels = max(image.shape[1:]) > 2 * size
@@ -116,7 +117,9 @@ def _boxes_at(dataset: Dataset, image: int, size: tuple[int, ...]) -> tuple[NDAr
     return dataset.boxes[rows] * np.tile(size / dataset.sizes[image], 2), dataset.labels[rows]
 
 
-def _decode(paths: Iterable[Path], at_once: int, size: int, device: torch.device) -> Iterator[Tensor]:
+def _decode(
+    paths: Iterable[Path], at_once: int, size: int, pixel_range: PixelRange | None, device: torch.device
+) -> Iterator[Tensor]:
     """Yield each image as [3, H, W] on the device. The host takes other formats, and names a damaged file."""
     from torchvision.io import ImageReadMode, decode_jpeg
 
@@ -135,4 +138,6 @@ def _decode(paths: Iterable[Path], at_once: int, size: int, device: torch.device
             if path in decoded:
                 yield decoded[path]
             else:
-                yield torch.from_numpy(read_image(path, size)).to(device, non_blocking=True).permute(2, 0, 1)
+                yield (
+                    torch.from_numpy(read_image(path, size, pixel_range)).to(device, non_blocking=True).permute(2, 0, 1)
+                )

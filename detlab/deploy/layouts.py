@@ -1,15 +1,17 @@
 """What an exported file outputs, in both directions, and the header that says so."""
 
+from base64 import b64encode
 from typing import Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import Base64Bytes, PositiveInt
 from torch import Tensor
 
 from detlab import __version__
 from detlab.cfg.schema import Schema
 from detlab.models.detector import Detector
+from detlab.models.weights import StoredRange
 
 Layout = Literal["detlab", "ultralytics"]
 INPUT, HEADER_KEY = "images", "detlab"
@@ -27,7 +29,7 @@ class OnnxHeader(Schema):
     - `output0` [B, 300, 6] as xyxy, score and class, best first, in that layout for an NMS-free model.
     """
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     classes: PositiveInt
     class_names: tuple[str, ...] | None
     imgsz: PositiveInt
@@ -36,6 +38,8 @@ class OnnxHeader(Schema):
     layout: Layout
     nms_free: bool
     activations: tuple[str, ...]
+    trained_on: Base64Bytes | None = None  # this and the next since version 2, as in a weights file
+    pixel_range: StoredRange = None
 
     @classmethod
     def of(cls, model: Detector, imgsz: int, dynamic: bool, layout: Layout) -> Self:
@@ -48,6 +52,8 @@ class OnnxHeader(Schema):
             layout=layout,
             nms_free=model.head.nms_free,
             activations=tuple(dict.fromkeys(model.site_activations().values())),
+            trained_on=model.trained_on and b64encode(model.trained_on),
+            pixel_range=model.pixel_range,
         )
 
     @property

@@ -37,7 +37,7 @@ def quantise(source: Path, path: Path, train: Dataset, images: int = CALIBRATION
         quantize_static(
             graph,
             temporary,
-            _Calibration(_inputs(OnnxNetwork(source), some_files(train, images), show)),
+            _Calibration(_inputs(OnnxNetwork(source), train, images, show)),
             op_types_to_quantize=list(QUANTISED),
             nodes_to_exclude=_decoding_nodes(graph.graph),
             per_channel=True,
@@ -61,10 +61,11 @@ def _decoding_nodes(graph: onnx.GraphProto) -> list[str]:
     return decoding
 
 
-def _inputs(network: OnnxNetwork, files: list[Path], show: Callable[[float], None]) -> Iterator[Feed]:
+def _inputs(network: OnnxNetwork, train: Dataset, count: int, show: Callable[[float], None]) -> Iterator[Feed]:
     """Yield each image as `val` and `predict` would give it to the network."""
+    files = some_files(train, count)
     for done, file in enumerate(files):
-        picture = read_picture(file, network.header.imgsz)
+        picture = read_picture(file, network.header.imgsz, network.pixel_range or train.pixel_range)
         images, _ = letterbox([picture], network.padded_size(*picture.pixels.shape[1::-1]), network.device)
         yield {INPUT: images.contiguous().numpy()}
         show(done / len(files))

@@ -27,6 +27,7 @@ class OnnxNetwork:
         self.header = header = _read_header(path, self.session.get_modelmeta().custom_metadata_map)
         self.classes, self.class_names, self.nms_free = header.classes, header.class_names, header.nms_free
         self.imgsz: int | None = header.imgsz
+        self.pixel_range = header.pixel_range
         self.most_objects = BEST_ROWS if header.best_only else None
 
     def padded_size(self, width: int, height: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageSequence
 
 from detlab.data.dataset import Dataset
 from detlab.data.images import (
@@ -28,7 +28,10 @@ from detlab.data.images import (
     open_image,
     orientation,
     read_image,
+    stored_values,
+    upright,
 )
+from detlab.data.pixel_range import FULL, PixelRange, to_8_bits
 from detlab.data.readers.tree import Tree
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
@@ -60,7 +63,7 @@ Source = str | os.PathLike[str] | NDArray[Any] | torch.Tensor | Image.Image | It
 class Item(NamedTuple):
     """An image file, a video or an animation, or pixels."""
 
-    content: Path | NDArray[np.uint8]
+    content: Path | NDArray[Any]
     name: str  # a relative path for its outputs, which no other item has
     frames: int | None = None  # that a video or an animation says it has
 
@@ -74,13 +77,14 @@ class Frame:
     pixels: NDArray[np.uint8] | None = None  # [H, W, 3] RGB, unless `file` is an image
     index: int | None = None  # in a video,
     rate: float = DEFAULT_RATE  # and its frames a second
+    pixel_range: PixelRange | None = None  # by which `file` is read
 
     def picture(self, imgsz: int) -> Picture:
         if self.pixels is not None:
             return Picture(fit_image(self.pixels, imgsz), (self.pixels.shape[1], self.pixels.shape[0]))
         assert self.file
         try:
-            return read_picture(self.file, imgsz)
+            return read_picture(self.file, imgsz, self.pixel_range)
         except DetlabError as error:
             if self.file.suffix.lower() in OTHER_IMAGE_SUFFIXES:
                 raise DetlabError(f"{self.file}: detlab does not read this format. Convert it to PNG.") from error
@@ -91,12 +95,12 @@ class Frame:
         if self.pixels is not None:
             return self.pixels
         assert self.file
-        return read_image(self.file)
+        return read_image(self.file, None, self.pixel_range)
 
 
-def read_picture(path: Path, imgsz: int) -> Picture:
+def read_picture(path: Path, imgsz: int, pixel_range: PixelRange | None = None) -> Picture:
     """Read an image file at the inference size, exactly as `val` does."""
-    pixels = read_image(path, imgsz)
+    pixels = read_image(path, imgsz, pixel_range)
     try:
         with path.open("rb") as file, open_image(file) as image:
             turned = TURNS[orientation(image)][0]
@@ -135,21 +139,24 @@ def count_frames(items: Iterable[Item]) -> int | None:
     return sum(item.frames or 1 for item in items) if isinstance(items, list) else None
 
 
-def frames_of(items: Iterable[Item], on_error: Callable[[DetlabError], None]) -> Iterator[Frame]:
+def frames_of(
+    items: Iterable[Item], on_error: Callable[[DetlabError], None], pixel_range: PixelRange | None = None
+) -> Iterator[Frame]:
     """Every image and frame, in order. A video that cannot be read to its end goes to `on_error`."""
     for content, name, frames in items:
         if not isinstance(content, Path):
-            yield Frame(name, pixels=content)
+            yield Frame(name, pixels=_array_pixels(content, pixel_range))
         elif frames is None:
-            yield Frame(name, content)
+            yield Frame(name, content, pixel_range=pixel_range)
         else:
             try:
-                yield from (_video_frames if content.suffix.lower() in VIDEO_SUFFIXES else _pages)(content, name)
+                is_video = content.suffix.lower() in VIDEO_SUFFIXES
+                yield from _video_frames(content, name) if is_video else _pages(content, name, pixel_range)
             except DetlabError as error:
                 on_error(error)
 
 
-def _frames_in(content: Path | NDArray[np.uint8]) -> int | None:
+def _frames_in(content: Path | NDArray[Any]) -> int | None:
     if isinstance(content, Path) and content.suffix.lower() in VIDEO_SUFFIXES:
         return max(int(open_video(content).get(cv2.CAP_PROP_FRAME_COUNT)), 1)
     if isinstance(content, Path) and content.suffix.lower() in PAGED_SUFFIXES:
@@ -164,30 +171,29 @@ def _full_pages(image: Image.Image) -> Iterator[Image.Image]:
     return (page for page in pages if not getattr(page, "tag_v2", {}).get(NEW_SUBFILE_TYPE, 0) & 1)
 
 
-def _pages(path: Path, name: str) -> Iterator[Frame]:
+def _pages(path: Path, name: str, pixel_range: PixelRange | None) -> Iterator[Frame]:
     """The frames of an animated GIF, PNG, WebP or AVIF, or the pages of a TIFF."""
     try:
         with open_image(io.BytesIO(read_bytes(path, limit=MAX_BYTES))) as image:
             for index, page in enumerate(_full_pages(image)):
-                pixels = _pixels_of(page)
+                pixels = to_8_bits(_values_of(page), pixel_range)
                 yield Frame(name, path, pixels, index, 1000 / (page.info.get("duration") or 1000 / DEFAULT_RATE))
     except BadImageError as error:
         raise DetlabError(f"{path}: {error}") from error
 
 
-def _pixels_of(image: Image.Image) -> NDArray[np.uint8]:
-    upright, deep = ImageOps.exif_transpose(image), image.mode.startswith(("I", "F"))  # converting would clip it
-    return _as_pixels(np.asarray(upright if deep else upright.convert("RGB")))
+def _values_of(image: Image.Image) -> NDArray[Any]:
+    return upright(stored_values(image), orientation(image))
 
 
-def _contents(source: Source) -> Iterator[tuple[Path | NDArray[np.uint8], Path | None]]:
+def _contents(source: Source) -> Iterator[tuple[Path | NDArray[Any], Path | None]]:
     """Yield each file with its place below the folder that was named, or pixels."""
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
-        yield _pixels_of(source), None
+        yield _values_of(source), None
     elif isinstance(source, np.ndarray | torch.Tensor):
-        yield from ((_as_pixels(image), None) for image in (source if source.ndim == 4 else [source]))
+        yield from ((_as_values(image), None) for image in (source if source.ndim == 4 else [source]))
     elif isinstance(source, Iterable):
         for part in source:
             yield from _contents(part)
@@ -215,22 +221,29 @@ def _files(path: Path) -> list[tuple[Path, Path]]:
     return [(path / place, place) for place in places]
 
 
-def _as_pixels(image: NDArray[Any] | torch.Tensor) -> NDArray[np.uint8]:
-    """Copy an array [H, W, C], a tensor [C, H, W] or a grey [H, W] to uint8 [H, W, 3]. C is 1, 3 or 4."""
+def _as_values(image: NDArray[Any] | torch.Tensor) -> NDArray[Any]:
+    """Copy an array [H, W, C], a tensor [C, H, W] or a grey [H, W] to [H, W, 1 or 3]. C is 1, 3 or 4."""
     described = f"{type(image).__name__} of shape {list(image.shape)} and type {image.dtype}"
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu().movedim(0, -1) if image.ndim == 3 else image.detach().cpu()
         image = (image.float() if image.is_floating_point() else image).numpy()
     image = image[..., None] if image.ndim == 2 else image
-    if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size:
+    if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size or image.dtype.kind not in "uif":
         raise DetlabError(f"The {described} is no image. Give an array as [H, W, 3] or a tensor as [3, H, W], in RGB.")
-    if image.dtype.kind == "f" and image.min() >= -0.001 and image.max() <= 1.001:
-        image = (image * 255).round().astype(np.uint8)
-    elif image.dtype.type is np.uint16:
-        image = (image / 257).round().astype(np.uint8)
-    if image.dtype != np.uint8:
-        raise DetlabError(f"The {described} must be uint8, uint16, or floats from 0 to 1. Do not normalise it further.")
-    return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), order="C")
+    return np.array(image[..., :3], order="C")
+
+
+def _array_pixels(values: NDArray[Any], pixel_range: PixelRange | None) -> NDArray[np.uint8]:
+    """With no range to go by, only three kinds of colour array are plain. The others may have been normalised."""
+    if values.dtype.kind != "u" and not isinstance(pixel_range, tuple):
+        if values.dtype.kind == "f" and values.min() >= -0.001 and values.max() <= 1.001:
+            return to_8_bits(values, FULL if np.ptp(values) * 255 > 2 else pixel_range)
+        if values.shape[2] > 1:
+            raise DetlabError(
+                f"For these weights, an RGB array of type {values.dtype} must be uint8, uint16, or floats from 0 to 1. "
+                "Do not normalise it further."
+            )
+    return to_8_bits(values, pixel_range)
 
 
 def open_video(path: Path) -> cv2.VideoCapture:

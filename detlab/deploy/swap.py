@@ -11,6 +11,7 @@ from typing import Literal, get_args
 import torch
 
 from detlab.cfg.settings import Settings
+from detlab.data.readers import VERSION
 from detlab.deploy.alignment import align
 from detlab.deploy.distillation import Distillation
 from detlab.deploy.latency import latencies
@@ -68,7 +69,7 @@ class SwapPlan(Plan):
         return len(self.model.site_activations().items() - self.original.site_activations().items())
 
 
-def plan_swap(settings: Settings) -> SwapPlan:
+def plan_swap(settings: Settings, version: int = VERSION) -> SwapPlan:
     if not (settings.weights and settings.act):
         raise DetlabError("swap needs --weights, the trained model, and --act, the activation to give it.")
     if settings.model:
@@ -76,7 +77,7 @@ def plan_swap(settings: Settings) -> SwapPlan:
     if settings.weights.suffix.lower() == ".onnx":
         raise DetlabError(f"{settings.weights} cannot be trained. Give --weights the file that it was exported from.")
     original = load_weights(settings.weights)
-    plan = SwapPlan(**vars(make_plan(settings, swapping=True)), original=original)
+    plan = SwapPlan(**vars(make_plan(settings, swapping=True, version=version)), original=original)
     if not plan.changed_sites:
         raise DetlabError(f"{settings.weights} already has --act {settings.act} at every site that it names.")
     match_classes(TorchNetwork(original, torch.device("cpu")), plan.data.splits["val"])
@@ -135,9 +136,9 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
 
 
 def _aligned(plan: SwapPlan) -> Detector:
-    imgsz = plan.settings.imgsz
+    imgsz, train = plan.settings.imgsz, plan.data.splits["train"]
     count = math.ceil(ALIGNMENT_IMAGES * min(320 / imgsz, 1))
-    pictures = [read_picture(file, imgsz) for file in some_files(plan.data.splits["train"], count)]
+    pictures = [read_picture(file, imgsz, train.pixel_range) for file in some_files(train, count)]
     model, original = (copy.deepcopy(each).to(plan.device).eval() for each in (plan.model, plan.original))
     align(model, original, letterbox(pictures, (imgsz, imgsz), plan.device)[0])
     return model.cpu()

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from detlab.data.pixel_range import PixelRange
 from detlab.data.pool import GREY
 from detlab.evaluation.postprocess import Found, Thresholds, load_nms, select
 from detlab.models.accelerated import AcceleratedDetector, above
@@ -41,6 +42,7 @@ class Network(Protocol):
     classes: int
     class_names: tuple[str, ...] | None
     imgsz: int | None  # that it was trained at
+    pixel_range: PixelRange | None
     nms_free: bool
     device: torch.device
 
@@ -57,6 +59,7 @@ class TorchNetwork:
         self.model = AcceleratedDetector(model, device, PRECISIONS[precision])
         self.classes, self.class_names, self.imgsz = model.spec.classes, model.class_names, model.imgsz
         self.nms_free, self.device, self.stride = model.head.nms_free, device, model.stride
+        self.pixel_range = model.pixel_range
 
     def padded_size(self, width: int, height: int) -> tuple[int, int]:
         return width + -width % self.stride, height + -height % self.stride

@@ -62,7 +62,7 @@ def plot_samples(
     """Draw images from all over the split, each twice: with its labels, and with its detections."""
     names, tiles = _legible_names(truth), []
     for index in np.unique(np.linspace(0, len(truth.image_ids) - 1, SAMPLE_IMAGES).astype(int)).tolist():
-        image = read_image(image_path(index), TILE_SIDE)
+        image = read_image(image_path(index), TILE_SIDE, truth.pixel_range)
         scale = TILE_SIDE / truth.sizes[index].max()
         objects = (truth.images == index) & ~truth.crowd
         boxes, labels = xywh_to_xyxy(truth.boxes[objects]) * scale, truth.labels[objects]

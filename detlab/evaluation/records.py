@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.data.dataset import Dataset
+from detlab.data.pixel_range import PixelRange
 from detlab.utils.boxes import xyxy_to_xywh
 
 Id = int | str
@@ -48,6 +49,7 @@ class GroundTruth:
     areas: NDArray[np.float64]  # [M] decides small, medium or large
     crowd: NDArray[np.bool_]  # [M] need not be found, and excuses any number of detections
     difficult: bool = False  # whether `crowd` marks Pascal VOC's difficult objects
+    pixel_range: PixelRange | None = None  # by which the images are drawn
 
     @classmethod
     def from_dataset(cls, dataset: Dataset) -> Self:
@@ -63,6 +65,7 @@ class GroundTruth:
             areas=dataset.areas,
             crowd=dataset.crowd,
             difficult=dataset.difficult,
+            pixel_range=dataset.pixel_range,
         )
 
     @property

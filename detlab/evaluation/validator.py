@@ -103,7 +103,7 @@ def match_classes(network: Network, dataset: Dataset) -> NDArray[np.int64]:
 
 def _read_picture(dataset: Dataset, imgsz: int, image: int) -> Picture:
     width, height = dataset.sizes[image].tolist()
-    return Picture(read_image(dataset.path(image), imgsz), (width, height))
+    return Picture(read_image(dataset.path(image), imgsz, dataset.pixel_range), (width, height))
 
 
 def _plain(name: str) -> str:

@@ -3,7 +3,7 @@
 import copy
 import math
 from fnmatch import fnmatchcase
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from torch import Tensor, nn
 
@@ -28,9 +28,10 @@ class Detector(nn.Module):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
-        self.class_names: tuple[str, ...] | None = None  # these three are known once it has been trained
+        self.class_names: tuple[str, ...] | None = None  # these four are known once it has been trained
         self.imgsz: int | None = None
         self.trained_on: bytes | None = None  # 4 bytes of the digest of each training image
+        self.pixel_range: tuple[float, float] | Literal["full"] | None = None  # see `data.pixel_range`
 
         self.model, self.features = build_layers(spec, seed)
         sides = zip(self.features, (getattr(module, "side_multiple", 1) for module in self.model), strict=True)

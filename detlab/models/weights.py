@@ -2,9 +2,9 @@
 
 from base64 import b64encode
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Base64Bytes, PositiveInt
+from pydantic import AfterValidator, Base64Bytes, PositiveInt
 from torch import Tensor
 
 from detlab.cfg.schema import Schema
@@ -15,19 +15,33 @@ from detlab.utils.errors import DetlabError
 from detlab.utils.tensor_files import read_tensors, write_tensors
 
 
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("the second value must be the greater.")
+    return ends
+
+
+StoredRange = Annotated[tuple[float, float], AfterValidator(_rising)] | Literal["full"] | None
+
+
 class WeightsHeader(Schema):
     format: Literal["weights"] = "weights"
     version: Literal[1, 2] = 2
     model: dict[str, Any]
     class_names: tuple[str, ...] | None
     imgsz: PositiveInt | None
-    trained_on: Base64Bytes | None = None  # since version 2
+    trained_on: Base64Bytes | None = None  # this and the next since version 2
+    pixel_range: StoredRange = None
 
 
 def save_weights(path: Path, model: Detector) -> None:
     trained_on = model.trained_on and b64encode(model.trained_on)
     header = WeightsHeader(
-        model=model.spec.to_document(), class_names=model.class_names, imgsz=model.imgsz, trained_on=trained_on
+        model=model.spec.to_document(),
+        class_names=model.class_names,
+        imgsz=model.imgsz,
+        trained_on=trained_on,
+        pixel_range=model.pixel_range,
     )
     write_tensors(path, model.state_dict(), header.model_dump(mode="json"))
 
@@ -45,6 +59,7 @@ def load_weights(path: Path) -> Detector:
         tensors, header = read_weights(path)
         model = Detector(resolve(header.model, str(path)).without_downloads())
         model.class_names, model.imgsz, model.trained_on = header.class_names, header.imgsz, header.trained_on
+        model.pixel_range = header.pixel_range
     _load_strictly(model, tensors, str(path))
     return model.eval()
 

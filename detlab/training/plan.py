@@ -15,16 +15,19 @@ from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
+from detlab.data.images import find_range
+from detlab.data.pixel_range import FULL, PixelRange, describe
 from detlab.data.readers import VERSION, Data, read_data
+from detlab.data.visibility import box_sides
 from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights, transfer
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
-from detlab.training.resolve import DEFAULT_MODEL, box_sides, least_size, resolve
+from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
-from detlab.training.seen_images import trained_on
+from detlab.training.seen_images import range_for, trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError, suggest
@@ -70,7 +73,7 @@ def load_data(settings: Settings, version: int = VERSION) -> Data:
     )
     for note in data.notes:
         log.info(note)
-    return data
+    return data.with_range(FULL if version == 1 else find_range(data.splits["train"].paths()))
 
 
 def make_plan(
@@ -96,6 +99,9 @@ def make_plan(
     data = data or load_data(settings, version)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
     model = _make_model(settings, source, train, swapping)
+    model.pixel_range = _pixel_range(settings, source, data, swapping)
+    if model.pixel_range not in (None, train.pixel_range):
+        data = data.with_range(model.pixel_range)
     model.head.loss(settings.loss)  # which raises if the head has none
     imgsz = model.imgsz or DEFAULT_IMGSZ
     phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
@@ -108,6 +114,17 @@ def make_plan(
         log.warning(f"{settings.weights} was trained on {count:,} of the val images, which flatters the score.")
         data = replace(data, counts=data.counts | {"val_images_trained_on": count})
     return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None, digests)
+
+
+def _pixel_range(settings: Settings, source: Detector | None, data: Data, swapping: bool) -> PixelRange | None:
+    train, inherited = data.splits["train"], source.pixel_range if source else None
+    if data.version == 1:  # which read every image by the full range
+        return find_range(train.paths()) and FULL
+    if swapping and settings.weights:  # the original must see what it is used to
+        return range_for(settings.weights, inherited, train.paths())
+    if train.pixel_range:
+        log.info(describe(train.pixel_range))
+    return train.pixel_range or inherited
 
 
 def _make_model(settings: Settings, source: Detector | None, train: Dataset, swapping: bool) -> Detector:
@@ -134,7 +151,9 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         model.head.adapt(box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
 
     parameters = dict(model.named_parameters())
-    for name in (name for target in settings.freeze for name in model.select(target.strip(), list(parameters))):
+    weightless = {f"model.{index}" for index, layer in enumerate(model.model) if not list(layer.parameters())}
+    targets = [target for target in map(str.strip, settings.freeze) if target not in weightless]
+    for name in (name for target in targets for name in model.select(target, list(parameters))):
         parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise DetlabError(f"freeze: {', '.join(settings.freeze)} leaves nothing to train.")

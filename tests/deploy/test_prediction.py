@@ -78,8 +78,8 @@ def test_sixteen_bits_give_the_pixels_of_their_file(image, tmp_path):
     deep = image[..., 0].astype(np.uint16) * 257
     Image.fromarray(deep).save(tmp_path / "scan.png")
     with Image.open(tmp_path / "scan.png") as opened:
-        for item in find_items([opened, deep]):
-            np.testing.assert_array_equal(item.content, read_image(tmp_path / "scan.png"))
+        for frame in frames_of(find_items([opened, deep]), pytest.fail):
+            np.testing.assert_array_equal(frame.pixels, read_image(tmp_path / "scan.png"))
 
 
 def test_boxes_are_in_the_pixels_of_the_upright_original(predictor, image, tmp_path):

@@ -96,3 +96,12 @@ def test_weights_record_the_size_that_they_were_last_trained_at(tiny, tmp_path, 
     assert detlab.load(tmp_path / "last.safetensors").imgsz == 128
     assert detlab.load(detlab.train(resume=True, out=tmp_path).weights).imgsz == 256
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["imgsz"] == 256
+
+
+def test_freezing_the_first_layers_passes_over_those_without_weights(tiny):
+    options = tiny | {"model": "yolov8n", "freeze": [f"model.{index}" for index in range(13)]}
+    layers = make_plan(load_settings(options)).model.model
+    assert not any(parameter.requires_grad for parameter in layers[:13].parameters())
+    assert all(parameter.requires_grad for parameter in layers[15].parameters())
+    with pytest.raises(DetlabError, match="matches nothing"):
+        make_plan(load_settings(options | {"freeze": ["model.99"]}))

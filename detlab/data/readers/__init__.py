@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
+from typing import Self
 
 from detlab.data.dataset import Dataset
+from detlab.data.pixel_range import PixelRange
 from detlab.data.problems import SKIPPABLE, Problem, refusal, summarise
 from detlab.data.readers.discovery import find_layout
 from detlab.data.readers.reading import VERSION, DataReading, Seen
@@ -22,6 +22,10 @@ class Data:
     made_split: dict[str, list[str]] | None  # each split's files, where the data had no val split
     version: int = VERSION  # of the rules that it was read by
     unsplit: bool = False  # whether `val` is all of a dataset that has no val split
+
+    def with_range(self, pixel_range: PixelRange | None) -> Self:
+        splits = self.splits.items()
+        return replace(self, splits={name: replace(split, pixel_range=pixel_range) for name, split in splits})
 
 
 def read_data(
@@ -54,9 +58,8 @@ def read_data(
     if any(problem.stops for problem in problems):
         raise refusal([problem for problem in reading.problems if problem.stops])
     notes = [f"{source}: read as {reading.layout.format.name}.", *reading.notes, *summarise(problems)]
-    read = {split: reading.splits[split] for split in splits}
+    read = {split: reading.without_leaks(split) for split in splits}
     if reading.leaks.any():
-        read["train"] = read["train"].select(np.flatnonzero(~reading.leaks))
         notes.append(f"Training images that are left out because val has them too: {reading.leaks.sum():,}.")
     unsplit = whole and reading.layout.needs_hold_out
     return Data(read, problems, reading.counts, notes, reading.made_split, version, unsplit)

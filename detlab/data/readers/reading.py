@@ -93,6 +93,10 @@ class DataReading:
         counts = self._counts + Counter(problem.kind for problem in self.problems)
         return {kind: counts[kind] for kind in COUNTED}
 
+    def without_leaks(self, split: str) -> Dataset:
+        dataset = self.splits[split]
+        return dataset.select(np.flatnonzero(~self.leaks)) if split == "train" and self.leaks.any() else dataset
+
     def _read(self, files: SplitFiles) -> _CheckedSplit:
         annotations = self._reader.read(files)
         if not annotations.images:
