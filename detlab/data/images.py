@@ -97,6 +97,8 @@ def stored_values(image: Image.Image, *, high_bytes: bool = False) -> NDArray[An
         unsigned = tags and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
         return values.view(np.uint32) if unsigned and not high_bytes else values  # Pillow has only signed ones
     if _is_deep_colour(image) and not high_bytes and (file := getattr(image, "fp", None)):
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2:  # which OpenCV would scramble
+            raise BadImageError("16-bit colour in separate planes is not read. Save it interleaved, or as PNG.")
         file.seek(0)
         content, page = np.frombuffer(file.read(), np.uint8), image.tell()
         _, pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, range=(page, page + 1))
@@ -137,7 +139,7 @@ def open_image(file: BinaryIO) -> Iterator[Image.Image]:
             raise BadImageError(f"the TIFF is damaged, or of a kind that is not read. Save it as {kinds}.") from error
         state = "damaged, or is not an image" if file.seek(0, io.SEEK_END) else "empty"
         raise BadImageError(f"the file is {state}. Replace it with one of {', '.join(DECODERS)}.") from error
-    except MemoryError:
+    except (MemoryError, BadImageError):
         raise
     except Exception as error:  # decoders raise all kinds
         raise BadImageError(f"the image is damaged or truncated ({error}). Copy it again, or remove it.") from error

@@ -191,7 +191,10 @@ def _contents(source: Source) -> Iterator[tuple[Path | NDArray[Any], Path | None
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
-        yield _values_of(source), None
+        try:
+            yield _values_of(source), None
+        except BadImageError as error:
+            raise DetlabError(f"{source!r}: {error}") from error
     elif isinstance(source, np.ndarray | torch.Tensor):
         yield from ((_as_values(image), None) for image in (source if source.ndim == 4 else [source]))
     elif isinstance(source, Iterable):

@@ -103,6 +103,14 @@ def test_a_kind_of_tiff_that_is_not_read_is_named(tmp_path):
         read_image(path)
 
 
+def test_deep_colour_in_separate_planes_is_refused(tmp_path):
+    cv2.imwrite(path := tmp_path / "planes.tif", COLOURS.astype("u2"))
+    planar_configuration = b"\x1c\x01\x03\x00\x01\x00\x00\x00"
+    path.write_bytes(path.read_bytes().replace(planar_configuration + b"\x01", planar_configuration + b"\x02"))
+    with pytest.raises(DetlabError, match="Save it interleaved"):
+        read_image(path)
+
+
 @given(st.integers(1, 200), st.integers(-(10**6), 10**6))
 def test_gain_and_offset_change_nothing(gain, offset):
     values = RAMP * gain + offset

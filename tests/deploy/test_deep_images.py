@@ -17,6 +17,7 @@ from detlab.deploy.runtime import OnnxNetwork
 from detlab.deploy.swap import plan_swap
 from detlab.models.weights import save_weights
 from detlab.training.plan import make_plan
+from detlab.training.seen_images import range_for
 
 RANGE = 7400, 7655
 
@@ -98,6 +99,16 @@ def test_version_1_and_a_swap_keep_their_range(tiny, ranged, shapes, tmp_path):
     swap = plan_swap(load_settings(options | {"model": None, "weights": ranged, "act": "relu"}))
     for plan, expected in (old, FULL), (swap, RANGE):
         assert {plan.model.pixel_range, *(split.pixel_range for split in plan.data.splits.values())} == {expected}
+
+
+@pytest.mark.slow
+def test_weights_of_version_1_keep_the_full_range_only_if_they_learnt_from_deep_images(tiny, deep, plain, tmp_path):
+    for name, data, expected in ("deep", deep, FULL), ("plain", plain, RANGE):
+        weights = detlab.train(**tiny | {"data": data, "epochs": 1}, out=tmp_path / name).weights
+        model = detlab.load(weights)
+        model.trained_on = model.pixel_range = None
+        save_weights(weights, model)
+        assert range_for(weights, None, sorted(deep.parent.glob("images/val/*"))) == expected
 
 
 @pytest.mark.slow
