@@ -49,7 +49,7 @@ class Augment(Schema):
     shear: float = Field(default=0.0, ge=0, lt=45)
     """Shear by ± this many degrees."""
     flip_horizontal: Fraction | Auto = "auto"
-    """The chance of swapping left and right. `auto` is 0.5, or 0 if two classes are each other's mirror images."""
+    """The chance of swapping left and right. `auto` is 0.5, or 0 if flipping would make labels wrong."""
     flip_vertical: Fraction = 0.0
     """The chance of swapping top and bottom."""
     hue: Fraction = 0.015

@@ -14,7 +14,7 @@ from detlab.cfg.units import seconds
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.loader import fits_device
-from detlab.data.mirroring import mirror_pairs
+from detlab.data.mirroring import why_not_to_flip
 from detlab.data.readers import Data
 from detlab.data.visibility import LostBoxes, box_sides
 from detlab.models.detector import Detector
@@ -111,9 +111,9 @@ def lost_boxes(settings: ResolvedSettings, train: Dataset) -> LostBoxes:
 
 
 def _without_harmful_flips(augment: Augment, given: Settings, train: Dataset) -> Augment:
-    if given.augment.flip_horizontal != "auto" or not (pairs := mirror_pairs(train)):
+    if given.augment.flip_horizontal != "auto" or not (reason := why_not_to_flip(train)):
         return augment
-    log.info(f"Images are not flipped, since '{pairs[0][0]}' and '{pairs[0][1]}' look like each other's mirror images.")
+    log.info(f"Images are not flipped, since {reason}.")
     return augment.model_copy(update={"flip_horizontal": 0.0})
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 import detlab
 from detlab.cfg.loader import load_settings
 from detlab.data.inspection import inspect_data
-from detlab.data.mirroring import mirror_pairs
+from detlab.data.mirroring import why_not_to_flip
 from detlab.data.readers import read_data
 from detlab.training.plan import make_plan
 from detlab.utils.errors import DetlabError, StoppedError
@@ -55,10 +55,29 @@ def test_images_are_flipped_unless_classes_mirror_into_each_other(tiny, tmp_path
     )
 
 
+def test_a_class_whose_mirror_image_is_background_is_not_flipped(tmp_path):
+    data = write_marks(tmp_path, [ARROW, ARROW[:, ::-1]], names=["left"])
+    for labels in tmp_path.glob("labels/*/*.txt"):
+        if labels.read_text().startswith("1"):
+            labels.write_text("")
+    assert why_not_to_flip(read_data(data).splits["train"]) == "the mirror image of 'left' appears without a label"
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_like_classes_that_keep_to_their_sides_are_not_flipped(tmp_path, ordered):
+    lamps = np.pad(np.ones((6, 6), bool), 3)
+    data = write_marks(tmp_path, [np.hstack([lamps, lamps])], count=40, names=["left lamp", "right lamp"])
+    for labels in tmp_path.glob("labels/*/*.txt"):
+        _, x, y, width, height = map(float, labels.read_text().split())
+        step = width / 4 if ordered or int(labels.stem) % 2 else -width / 4
+        labels.write_text(f"0 {x - step} {y} {width / 2} {height}\n1 {x + step} {y} {width / 2} {height}")
+    assert bool(why_not_to_flip(read_data(data).splits["train"])) == ordered
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bccd", "aquarium", "coco"])
+@pytest.mark.parametrize("name", ["bccd", "aquarium", "raccoon", "coco"])
 def test_real_photographs_keep_their_flips(real_data, name):
-    assert mirror_pairs(read_data(real_data / name).splits["train"]) == []
+    assert why_not_to_flip(read_data(real_data / name).splits["train"]) is None
 
 
 def test_thin_boxes_reach_the_loss(tiny, tmp_path):
