@@ -1,4 +1,4 @@
-"""Finds the images that two splits share: equal files, re-encoded or resized copies, and Roboflow's siblings."""
+"""Finds the images that two splits share: equal files, re-encoded, resized or grey copies, and Roboflow's siblings."""
 
 import hashlib
 import re
@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -22,6 +23,7 @@ from detlab.utils.threads import in_threads
 ROBOFLOW_NAME = re.compile(r"([^/]+)\.rf\.[^/]*$")
 CELLS, DETAIL_SIDE = 8, 64  # the sides of the grids on which colours and textures are compared
 COLOUR_SLACK = 4, 600  # a cell's colour may be off by 4 + 600 / side levels in each image: small ones resample badly
+GREYS = (0.299, 0.587, 0.114), (0.2126, 0.7152, 0.0722), (1 / 3,) * 3  # of RGB: ITU-R BT.601, BT.709 and the mean
 MOST_COPIES = 8, 2  # in each split. Pictures with more look-alikes are frames of a scene that does not move.
 
 Floats = NDArray[np.floating]
@@ -105,11 +107,11 @@ def _look_alike(splits: Sequence[Dataset], keys: Keys) -> list[Pair]:
     paths = [[split.path(image) for image in images.tolist()] for split, images in zip(splits, suspects, strict=True)]
 
     def compare() -> _Pairs:
-        colours = [np.reshape(in_threads(_colours, side), (len(side), 1 + 3 * CELLS**2)) for side in paths]
+        colours = [np.reshape(in_threads(_colours, side), (len(side), CELLS**2, 3)) for side in paths]
         found = []
         levels = [COLOUR_SLACK[0] + COLOUR_SLACK[1] * slack[side][suspects[side]] for side in (0, 1)]
-        for place, places in _near(colours, levels):
-            ones, other = suspects[0][places], int(suspects[1][place])
+        for place, places in _alike_in_colour(colours, levels).items():
+            ones, other = suspects[0][sorted(places)], int(suspects[1][place])
             close = abs(outlines[0][ones] - outlines[1][other]).max(axis=1) <= slack[0][ones] + slack[1][other]
             ones = ones[close & (keys[0][ones] != keys[1][other])]
             if len(set(keys[0][ones])) <= MOST_COPIES[0]:
@@ -148,13 +150,28 @@ def _near(rows: Sequence[Floats], slack: Sequence[Floats]) -> Iterator[tuple[int
             yield index, order[found]
 
 
+def _alike_in_colour(colours: Sequence[Floats], slack: Sequence[Floats]) -> dict[int, set[int]]:
+    """Return the first's images that have the colours of each of the second's, or its brightness if one is grey."""
+    is_grey = [np.ptp(cells, axis=2).max(axis=1) <= 2 for cells in colours]
+    views = [[cells.reshape(len(cells), -1) for cells in colours]]
+    for weights, grey_side in product(GREYS, (0, 1)):
+        chosen = [is_grey[side] == (side == grey_side) for side in (0, 1)]
+        if all(map(np.any, chosen)):
+            views.append([np.where(chosen[side][:, None], colours[side] @ weights, np.nan) for side in (0, 1)])
+    alike: dict[int, set[int]] = defaultdict(set)
+    for view in views:
+        for other, ones in _near([np.c_[rows.mean(axis=1), rows] for rows in view], slack):
+            alike[other].update(ones.tolist())
+    return alike
+
+
 def _colours(path: Path) -> Floats:
-    """Return an image's mean level and the mean colours of its cells, or NaN if it is blank or damaged."""
+    """Return the mean colours of an image's cells, or NaN if it is blank or damaged."""
     with suppress(DetlabError):
         pixels = _shrunk(read_image(path, 2 * DETAIL_SIDE), CELLS)
         if np.ptp(pixels, axis=(0, 1)).max() > 2:
-            return np.append(pixels.mean(), pixels)
-    return np.full(1 + 3 * CELLS**2, np.nan)
+            return pixels
+    return np.full((CELLS, CELLS, 3), np.nan)
 
 
 def _same_detail(*paths: Path) -> bool:

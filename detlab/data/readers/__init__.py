@@ -48,7 +48,8 @@ def read_data(
     A stored run keeps the `version` of the rules that it began with. Version 1 held out images by name, trained on
     shared ones, dropped VOC's boxes of one pixel's width, and scored its difficult objects as crowds.
     """
-    reading = DataReading(find_layout(Path(source)), splits, allow_overlap, version, whole, seen)
+    layout = find_layout(Path(source), trusting=version == 1)
+    reading = DataReading(layout, splits, allow_overlap, version, whole, seen)
     if reading.absent:
         raise DetlabError("\n".join(dict.fromkeys(reading.absent.values())))
     problems = [

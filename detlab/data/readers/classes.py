@@ -3,19 +3,23 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import compress, count
 
 import numpy as np
 
 from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.dataset import Dataset
 from detlab.data.problems import Problem
-from detlab.data.readers.tree import read_lines
+from detlab.data.readers.tree import Tree, read_lines
 from detlab.utils.errors import DetlabError, suggest
 
 MAX_CLASSES = 100_000
+COMMENT = re.compile(r"#[\s#]|(//+|;+|%+|--)\s|/\*.*\*/$|<!--.*-->$")
+MAYBE_COMMENT = re.compile(r"(#|//+|;+|%+|--)[^\W\d]|/\*|<!--|(REM|::|[!*'])\s|([-=*_~/\"'`])\3\3")
+_HEADING_WORD = "(class(es)?|names?|labels?|categor(y|ies)|objects|ids?|nc|list|of|my|the)"
+HEADING = re.compile(rf"\[.+]|<.+>|.+[:=]( ?\[)?|\W*({_HEADING_WORD}[\W_]*)+(txt|(?<=[:= ])\d+)?", re.IGNORECASE)
 
 
 def class_name(written: str) -> str:
@@ -23,22 +27,35 @@ def class_name(written: str) -> str:
     return " ".join(unicodedata.normalize("NFC", written).split())
 
 
-def read_class_file(file: str) -> dict[int, str]:
-    """The names by id, from a file with one name on each line. `# text` is a comment, but `#` and `#1` are names."""
+def read_class_file(file: str, tree: Tree, expected: Callable[[], int]) -> dict[int, str]:
+    """The names by id, from a file with one name on each line. `# text` is a comment, but `#` and `#1` are names.
+
+    A first name that looks like a heading stands only if the rest of the data has `expected` that many classes.
+    """
     lines = "\n".join(read_lines(file, limit=MAX_BYTES)).rstrip().split("\n")
-    comments, names = [bool(re.match(r"#[\s#]", line)) for line in lines], list[str]()
+    comments, names = [not tree.trusting and bool(COMMENT.match(line)) for line in lines], list[str]()
+    marks = {line[0] for line in compress(lines, comments)}
+    remedy = "Write a comment as `# text`, or give the names in quotes as `names` in a dataset YAML."
     for number, (line, is_comment) in enumerate(zip(lines, comments, strict=True), start=1):
         if is_comment or (not line and not names and comments[0]):
             continue
         if not line:
             advice = "a blank line makes the ids of the classes after it unclear. Write one name on each line."
             raise DetlabError(f"{file}, line {number}: {advice}")
-        if line[0] == "#" and (line[1:2].isalpha() or any(comments)):
-            advice = "Write a comment as `# text`, or give the names in quotes as `names` in a dataset YAML."
-            raise DetlabError(f"{file}, line {number}: '{line[:40]}' may be a comment or a class. {advice}")
+        if not tree.trusting and (line[0] in marks or MAYBE_COMMENT.match(line)):
+            raise DetlabError(f"{file}, line {number}: '{line[:40]}' may be a comment or a class. {remedy}")
         names.append(class_name(line))
-    require_distinct(classes := dict(enumerate(names)), file)
+    classes = dict(enumerate(names))
+    if not tree.trusting:
+        require_distinct(classes, file)
+        if len(names) > 1 and _is_heading(names) and expected() != len(names):
+            raise DetlabError(f"{file}: its first name, '{names[0][:40]}', may be a heading or a class. {remedy}")
     return classes
+
+
+def _is_heading(names: list[str]) -> bool:
+    """Whether the first is a title, such as `classes`, `[pets]` or `pets:`, or else the count of the rest."""
+    return bool(HEADING.fullmatch(names[0][:80])) or (names[0] == str(len(names) - 1) and not names[1].isdecimal())
 
 
 def require_distinct(classes: Mapping[int, str], file: str, hint: str = "") -> None:

@@ -14,7 +14,7 @@ import yaml
 from detlab.cfg.yaml_files import MAX_BYTES, read_yaml
 from detlab.data.readers.classes import MAX_CLASSES, class_name, read_class_file, require_distinct
 from detlab.data.readers.naming import SPLITS, named_split, split_of
-from detlab.data.readers.tree import Tree, as_posix, base_name, join, parent, read_lines, read_start, stem, suffix
+from detlab.data.readers.tree import Move, Tree, as_posix, base_name, join, parent, read_lines, read_start, stem, suffix
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_bytes
 
@@ -38,6 +38,7 @@ class Config:
     options: dict[str, Any] = field(default_factory=dict)  # those of OPTIONS that are given, as text
     within: str = ""  # one split's folder, where the user gave that. The root may then hold anything else.
     notes: list[str] = field(default_factory=list)
+    moves: set[Move] = field(default_factory=set)  # of the folders among `entries`
 
 
 def config_files(folder: str, tree: Tree) -> list[str]:
@@ -71,7 +72,8 @@ def read_config(file: str, tree: Tree) -> Config:
         except DetlabError as error:
             broken[split] = str(error)
     root, options = tree.find(parent(file), paths.base), {key: content[key] for key in OPTIONS if key in content}
-    return Config(root or parent(file), file, entries, broken, _names(file, content, paths), options, notes=paths.notes)
+    names = _names(file, content, paths)
+    return Config(root or parent(file), file, entries, broken, names, options, notes=paths.notes, moves=paths.moves)
 
 
 def save_config(path: Path, content: Mapping[str, Any]) -> None:
@@ -120,6 +122,7 @@ class _Paths:
 
     def __init__(self, file: str, content: Mapping[str, Any], tree: Tree) -> None:
         self.file, self.folder, self.tree, self.notes, self.base = file, parent(file), tree, list[str](), "."
+        self.moves = set[Move]()
         self.base = self._written("path", content.get("path", "."))
         entries = [entry for split in SPLITS for entry in _as_list(content.get(split, [])) if isinstance(entry, str)]
         self.all = [self._joined(entry) for entry in entries]
@@ -140,6 +143,8 @@ class _Paths:
             raise DetlabError(f"{start} is not found. {advice}")
         if place != join(self.folder, written):
             self.notes.append(f"{self.file}: {key} is not at '{written}', so {place} is used.")
+        if Path(place).is_dir():
+            self.moves.add(self.tree.move(written, place, [self.folder]))
         return f"{place}/*" if entry.endswith("/*") else place
 
     def _written(self, key: str, entry: Any) -> str:
@@ -170,7 +175,7 @@ def _names(file: str, content: Mapping[str, Any], paths: _Paths) -> dict[int, st
     if count is not None and not (_is_index(count) and int(count)):
         raise DetlabError(f"{file}: nc is {count!r}. Give the number of classes, from 1 to {MAX_CLASSES:,}.")
     if isinstance(names, str) and suffix(names) in (".txt", ".names", ".labels"):
-        classes = read_class_file(paths.follow("names", names))
+        classes = read_class_file(paths.follow("names", names), paths.tree, lambda: int(count or 0))
     else:
         pairs = {str(index): name for index, name in enumerate(names)} if isinstance(names, list) else names
         if isinstance(pairs, str) or not all(_is_index(k) and isinstance(v, str) and v for k, v in pairs.items()):

@@ -24,6 +24,7 @@ from detlab.data.readers.pairing import LIST_SUFFIXES, LabelFinder, add_listed
 from detlab.data.readers.tree import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
+    UNMOVED,
     Tree,
     base_name,
     fold,
@@ -39,9 +40,9 @@ from detlab.utils.files import absolute
 ENOUGH_COVERAGE = 0.5
 
 
-def find_layout(source: Path, wanted: Collection[str] = SPLITS) -> Layout:
+def find_layout(source: Path, wanted: Collection[str] = SPLITS, *, trusting: bool = False) -> Layout:
     """The layout of a folder or file. To save time, splits that are not `wanted` may be left without label files."""
-    tree, path = Tree(), absolute(source).as_posix()
+    tree, path = Tree(trusting=trusting), absolute(source).as_posix()
     if not os.path.exists(path):  # noqa: PTH110
         name, advice = stem(source.name), "Give a dataset's folder or its YAML."
         if name in shipped("datasets"):
@@ -171,7 +172,19 @@ class _Search:
                         files.annotation_file = entry
             except DetlabError as error:
                 self.broken[name] = str(error)
+        self._check_moves(splits.values())
         return {name: files for name, files in splits.items() if name not in self.broken}
+
+    def _check_moves(self, splits: Collection[SplitFiles]) -> None:
+        """A list's paths from another computer are used only if all the dataset's paths have moved with them."""
+        moves = self.config.moves.union(*(files.moves for files in splits))
+        for files in splits:
+            for line, image in (example for move, example in files.moves.items() if move != UNMOVED):
+                if len(moves) > 1 and not self.tree.trusting:
+                    advice = "but the other paths have not moved with it. If that is meant, write it."
+                    self.broken.setdefault(files.name, f"{line} is not found. It could be {image}, {advice}")
+                else:
+                    self.notes.append(f"{line} is not found, so {image} is used, and likewise for the other lines.")
 
     def _below(self, entry: str) -> list[str]:
         """The folders of images that an entry covers. Among the outputs of runs, only those with labels count."""
@@ -261,7 +274,7 @@ class _Search:
             data = [folder for folder in data if splits[folder] or finder.of(folder).labels]
         for folder in sorted({*folders} - {*data}):
             self._leave_out(folder, "its images have no labels, and are")
-        groups = assign_splits(data, self.root, listed)
+        groups = assign_splits(data, self.root, listed, self.tree.trusting)
         for folder in groups.pop("", []):
             self._leave_out(folder, "its images are in no split, and are", len(finder.of(folder).labels))
         entries = {name: [f"{f}/*" if self.tree.listing(f).folders else f for f in groups[name]] for name in groups}
@@ -299,7 +312,7 @@ class _Search:
     def _by_split(self, kind: type[Format], known: Collection[str]) -> dict[str, list[str]]:
         """The annotation files by the splits that they say they hold, or else by the split that their name tells."""
         inner = {file: kind.splits_in(file) for file in self.annotation_files(kind)}
-        groups = assign_splits([file for file in inner if not inner[file]], self.root, known)
+        groups = assign_splits([file for file in inner if not inner[file]], self.root, known, self.tree.trusting)
         for file, splits in inner.items():
             groups |= {split: [*groups.get(split, []), file] for split in splits}
         return groups

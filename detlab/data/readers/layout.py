@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from detlab.data.problems import Finding, Problem
 from detlab.data.readers.config import Config
-from detlab.data.readers.tree import Tree
+from detlab.data.readers.tree import Move, Tree
 
 if TYPE_CHECKING:
     from detlab.data.readers.formats import Format
@@ -24,6 +24,7 @@ class SplitFiles:
     class_files: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     unfound: dict[int, Problem] = field(default_factory=dict)  # by position in `images`: a list's line that led nowhere
+    moves: dict[Move, tuple[str, str]] = field(default_factory=dict)  # of listed paths, each with a line and its image
 
     @property
     def origin(self) -> str:

@@ -32,15 +32,15 @@ def split_of(path: str) -> str | None:
     return next(filter(None, map(named_split, parts)), words[-1] if words else None)
 
 
-def assign_splits(paths: Collection[str], root: str, known: Collection[str] = ()) -> dict[str, list[str]]:
+def assign_splits(paths: Collection[str], root: str, known: Collection[str], trusting: bool) -> dict[str, list[str]]:
     """Folders or annotation files by the split that their names tell, with "" for those that belong to none.
 
     A split's word among other words, as in `train_station`, counts only where the other names bear it out. `known`
-    are the splits that the dataset has from elsewhere.
+    are the splits that the dataset has from elsewhere. `trusting` is as in `Tree`.
     """
     names = {path: _BOTH_SPLITS.sub("trainval", path.removeprefix(root)) for path in paths}
     splits = {path: split_of(name) or "" for path, name in names.items()}
-    rests = {path: _WORD_IN_NAME.sub("", names[path]) for path in paths if splits[path]}
+    rests = {path: _FILLER.sub("", _WORD_IN_NAME.sub("", fold(names[path]))) for path in paths if splits[path]}
     twins = Counter(rest for rest, _ in {(rest, splits[path]) for path, rest in rests.items()})  # pets_train, pets_val
     certain = {splits[path] for path, rest in rests.items() if twins[rest] > 1 or _is_plain(names[path])}
     found, unclear = {*splits.values()}, []
@@ -52,8 +52,8 @@ def assign_splits(paths: Collection[str], root: str, known: Collection[str] = ()
     elif "" in found:
         unclear = [path for path in rests if splits[path] != "train" and _ends_with_split(names[path])]
         splits = dict.fromkeys(paths, "")
-    elif found == {"train", "test"}:
-        unclear = [path for path in rests if splits[path] == "test"]
+    elif len(found) > 1 and not trusting:
+        unclear = [path for path in rests if splits[path] != "train"]
     if unclear:
         advice = "Write a dataset YAML that lists the folders or files of `train` and of `val`."
         raise DetlabError(f"{unclear[0]}: the names do not settle whether this is to be trained on. {advice}")

@@ -236,6 +236,7 @@ class ImageFinder:
 def add_listed(tree: Tree, root: str, files: SplitFiles, file: str) -> None:
     """Add the images of a list, whose lines are paths, or bare names as in VOC's ImageSets."""
     finder = ImageFinder(tree, root, file, split_of(stem(base_name(file))) or files.name)
+    folders = set()
     for number, line in enumerate(map(as_posix, read_lines(file, limit=MAX_LIST_BYTES)), start=1):
         if line[:1] in ("", "#"):
             continue
@@ -245,6 +246,10 @@ def add_listed(tree: Tree, root: str, files: SplitFiles, file: str) -> None:
         if not found:
             cause = f"no image is found for {line[:200]!r}. Add the image, or remove the line."
             files.unfound[len(files.images)] = Problem("bad_images", file, number, cause)
+        elif (folder := line.rpartition("/")[0]) not in folders:
+            folders.add(folder)
+            move = tree.move(folder, parent(found[0]), (parent(file), finder.home, root))
+            files.moves.setdefault(move, (f"{file}, line {number}: '{line}'", found[0]))
         files.images += found or [join(finder.home, line)]
 
 

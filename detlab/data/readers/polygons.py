@@ -35,6 +35,7 @@ class LongRows:
         self.count, self.with_keypoints, self.joinable = 0, 0, 0
         self._sample: list[_Row] = []  # of those that read as a box with keypoints
         self._joined: list[_Row] = []
+        self._triangles: list[_Row] = []  # that also read as a box with one keypoint
 
     def add(self, image: int, file: str, line: int, fields: list[str], values: list[float]) -> None:
         self.count += 1
@@ -44,6 +45,8 @@ class LongRows:
         # A class that is stuck to the value before it gives that value one more decimal.
         is_stuck = 0 < boxes <= MOST_JOINED and len({*map(len, fields)}) > 1 and len(fields[3].partition(".")[2]) > 1
         row = _Row(image, file, line, values, boxes, is_stuck or (boxes > 0 and len(values) % 4 > 0))
+        if len(values) == 6:
+            self._triangles.append(row)
         if _holds_keypoints(values):
             self.with_keypoints += 1
             if len(self._sample) < SAMPLE:
@@ -58,9 +61,12 @@ class LongRows:
         is_rare, all_fit = rows >= 2 * self.count, self.joinable >= MOST * self.count
         sample = self._sample if self.with_keypoints >= MOST * self.count else []
         odd = [row for row in sample if not _is_in_box(row.values[2:4], row.values) or _crosses_itself(row.values)]
+        if len(self._triangles) >= MOST * self.count and (sample or not is_rare):
+            odd = self._triangles  # any three points make a sound outline, so theirs tells nothing
         if odd and len(odd) >= MANY * len(sample):
             shape = list(_keypoint_shape(odd[0].values))
-            cause = f"may be a box with keypoints or a polygon, as may {self.with_keypoints:,} rows of this split. "
+            count = max(self.with_keypoints, len(odd))
+            cause = f"may be a box with keypoints or a polygon, as may {count:,} rows of this split. "
             cause += f"For keypoints, write `kpt_shape: {shape}` in the dataset YAML. {SETTLE}"
             if all_fit:
                 cause += " If the lines of several boxes have run together, give each its line."

@@ -7,6 +7,7 @@ Paths are absolute strings with forward slashes, since `Path` objects for every 
 import functools
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ RUN_MARKS = {"environment.json"}, {"ground_truth.json", "predictions.json"}, {"a
 IMAGE_FOLDERS = "images", "image", "imgs", "img", "jpegimages", "pngimages"
 LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
 MAX_DEPTH = 16
+Move = tuple[str, str]  # the root that a path was written with, and the one under which it was found
+UNMOVED: Move = "", ""
 
 NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and Notepad's \"Unicode\" write UTF-16."
 
@@ -37,7 +40,8 @@ class Listing(NamedTuple):
 
 
 class Tree:
-    def __init__(self) -> None:
+    def __init__(self, *, trusting: bool = False) -> None:
+        self.trusting = trusting  # whether what has two readings is taken at face value, as runs of version 1 took it
         self.listing = functools.cache(_list)
         self.image_names = functools.cache(lambda folder: self.names(folder, *IMAGE_SUFFIXES))
         self.subfolders = functools.cache(self._subfolders)
@@ -109,6 +113,15 @@ class Tree:
                 return None
             found = join(found, name)
         return found
+
+    def move(self, written: str, place: str, bases: Iterable[str]) -> Move:
+        """How a folder that is written as lying outside the dataset came to be at `place`."""
+        is_outside = re.match(r"/|~|[A-Za-z]:|\.\.", written)
+        if not is_outside or any(self.find(base, written) == place for base in bases):
+            return UNMOVED
+        old, new = fold(posixpath.normpath(written)).split("/"), fold(place).split("/")
+        kept = len(posixpath.commonprefix([old[::-1], new[::-1]]))
+        return "/".join(old[: len(old) - kept]), "/".join(new[: len(new) - kept])
 
 
 def _list(folder: str) -> Listing:

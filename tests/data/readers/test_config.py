@@ -122,6 +122,9 @@ def test_a_split_that_the_yaml_omits_is_pointed_out(root, folder):
     [
         ("# classes\ncat\ndog\nowl\n", CLASSES),
         ("\ufeff## Pets\r\n\r\ncat\r\ndog\r\n# birds\r\nowl\r\n# end", CLASSES),
+        *[(f"{line}\ncat\ndog\nowl", CLASSES) for line in ("// a", "; a", "% a", "-- a", "/* a */", "<!-- a -->")],
+        ("name\ndate\nphoto\n", ("name", "date", "photo")),
+        ("%\n;\n--\n", ("%", ";", "--")),
         ("pin #1\n#2\n#\n", ("pin #1", "#2", "#")),
     ],
 )
@@ -135,6 +138,14 @@ def test_comments_in_a_class_file_shift_no_name(root, text, classes):
     ("file", "text", "cause"),
     [
         ("classes.txt", "#classes\ncat\ndog\nowl\n", "line 1: '#classes' may be a comment or a class"),
+        *[
+            ("classes.txt", f"{line}\ncat\ndog\nowl\n", f"'{line}' may be a comment")
+            for line in ("//pets", ";pets", "/*", "REM pets", "-----")
+        ],
+        *[
+            ("classes.txt", f"{line}\ncat\ndog\nowl\n", f"'{line}', may be a heading")
+            for line in ("classes", "Class names", "name", "class_name", "pets:", "[pets]", "classes = 3", "3")
+        ],
         ("classes.txt", "cat\ndog\ncat\n", "classes 0 and 2 are both named 'cat'"),
         ("data.yaml", "names:\n- pin #1\n- pin #2\n- owl\n", "both named 'pin'. Name them apart. In YAML, ` #`"),
     ],
@@ -143,3 +154,36 @@ def test_names_with_two_readings_stop_with_the_cause(root, file, text, cause):
     (root / "data.yaml").unlink()
     write(root / file, text)
     assert cause in refused(root)
+
+
+def test_runs_of_version_1_keep_every_line_of_a_class_file(root):
+    write(root / "data.yaml", f"{PATHS}names: classes.txt\n")
+    write(root / "classes.txt", "// classes\ncat\ndog\nowl\n")
+    assert read_data(root).splits["val"].classes == CLASSES
+    assert read_data(root, version=1).splits["val"].classes == ("// classes", *CLASSES)
+
+
+def write_lists(root, **starts):
+    for split, start in starts.items():
+        write(root / f"{split}.txt", "".join(f"{start}images/{split}/{name}.jpg\n" for name, *_ in SPLITS[split]))
+
+
+@pytest.mark.parametrize("start", ["/mnt/night/", "N:\\night\\", "../night/"])
+@pytest.mark.parametrize(
+    ("train", "other"), [("images/train", ""), ("/mnt/day/images/train", ""), ("train.txt", ""), ("train.txt", "/day/")]
+)
+def test_a_lists_paths_are_not_moved_without_the_others(root, train, other, start):
+    write_lists(root, train=other, val=start)
+    listed = "/mnt/day/val.txt" if train.startswith("/") else "val.txt"
+    config = write(root / "data.yaml", f"train: {train}\nval: {listed}\n{NAMES}")
+    message = refused(config, "val", skip_bad=True)
+    assert "val.txt, line 1: " in message and f"is not found. It could be {root}/images/val/d.jpg" in message
+    assert understood(config, version=1) == SPLITS
+
+
+@pytest.mark.parametrize("paths", ["train: train.txt", "path: /mnt/pets\ntrain: images/train"])
+def test_lists_that_moved_with_all_other_paths_open_and_that_is_said(root, paths):
+    write_lists(root, train="/mnt/pets/", val="/mnt/pets/")
+    config = write(root / "data.yaml", f"{paths}\nval: val.txt\n{NAMES}")
+    assert understood(config) == SPLITS
+    assert f"'/mnt/pets/images/val/d.jpg' is not found, so {root}/images/val/d.jpg" in " ".join(read_data(config).notes)

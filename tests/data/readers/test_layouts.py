@@ -40,8 +40,8 @@ def folder_lists(root):
 def image_lists(root):
     write_images(root / "images", TRAIN + VAL)
     write_yolo(root / "labels", TRAIN + VAL)
-    write(root / "learn.txt", "./images/a.jpg\r\nimages\\b.jpg\r\n\r\nC:\\Users\\me\\pets\\images\\c.jpg")
-    write(root / "score.txt", f"{root}/images/d.jpg\n/home/me/pets/images/e.jpg\n")
+    write(root / "learn.txt", "./images/a.jpg\r\nimages\\b.jpg\r\n\r\nc.jpg")
+    write(root / "score.txt", f"{root}/images/d.jpg\nimages/e.jpg\n")
     write(root / "data.yaml", "train: learn.txt\nval: score.txt\nnames:\n  0: cat\n  1: dog\n  2: owl\n")
 
 
@@ -407,7 +407,9 @@ def folders_of(root, names):
         ("airport train_station val_gardena", {"train": "airport train_station val_gardena"}),
         ("airport train_station val", {"train": "airport train_station", "val": "val"}),
         ("extra pets_train pets_val", {"train": "pets_train", "val": "pets_val"}),
-        ("train_day val_night", {"train": "train_day", "val": "val_night"}),
+        ("pets_train_800 Pets_val_200", {"train": "pets_train_800", "val": "Pets_val_200"}),
+        ("train2017 val2017", {"train": "train2017", "val": "val2017"}),
+        ("train_images val_images", {"train": "train_images", "val": "val_images"}),
         ("all test train", {"train": "train", "test": "test"}),
     ],
 )
@@ -423,6 +425,13 @@ def test_a_splits_word_in_a_longer_name_counts_only_where_other_names_bear_it_ou
 @pytest.mark.parametrize("names", ["bus car train", "day my_test", "test_track train_station", "a b c train val"])
 def test_names_that_do_not_settle_the_splits_ask_for_a_yaml(tmp_path, names):
     assert "Write a dataset YAML" in refused(folders_of(tmp_path, names.split()))
+
+
+@pytest.mark.parametrize("names", ["train_station val_gardena", "freight_train eval_room test_site"])
+def test_unrelated_names_with_splits_words_stop_all_but_runs_of_version_1(tmp_path, names):
+    root = folders_of(tmp_path, names.split())
+    assert f"{names.split()[1]}: the names do not settle" in refused(root)
+    assert read_data(root, version=1).splits["val"].path(0).parent.name == names.split()[1]
 
 
 def test_unlabelled_images_beside_the_training_images_stop_nothing(tmp_path):

@@ -66,3 +66,17 @@ def test_real_polygons_and_rotated_boxes_open_even_at_the_centre(tmp_path, label
     write(label, rows(table))
     expected = [[*row.reshape(-1, 2).min(0) * (80, 40), *row.reshape(-1, 2).max(0) * (80, 40)] for row in table]
     np.testing.assert_allclose(read_data(tmp_path).splits["train"].boxes[:200], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("reach", [0.4, 0.7])
+def test_one_keypoint_on_large_central_objects_is_no_triangle(tmp_path, label, reach):
+    random = np.random.default_rng(0)
+    centres, sides = random.uniform(0.45, 0.55, (40, 2)), random.uniform(0.45, 0.6, (40, 2))
+    write(label, rows(np.c_[centres, sides, centres + sides * random.uniform(-reach, reach, (40, 2))]))
+    assert "kpt_shape: [1, 2]" in refused(tmp_path)
+    assert len(understood(tmp_path, version=1)["train"][0].objects) == 40
+
+
+def test_triangles_that_cannot_be_boxes_open(tmp_path, label):
+    write(label, "0 .5 .5 .6 .5 .5 .6\n0 .8 .8 .9 .8 .8 .9\n")
+    assert understood(tmp_path)["train"][0].objects == [("cat", 40, 20, 48, 24), ("cat", 64, 32, 72, 36)]

@@ -104,6 +104,7 @@ def assert_sound_or_refused(root, file, content):
         "coco/annotations/instances_train2017.json",
     ],
 )
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(EDITS)
 def test_a_mangled_file_gives_sound_boxes_or_a_clear_error(folder, file, edits):

@@ -76,6 +76,17 @@ def test_copies_of_val_images_are_left_out_of_training_and_counted(shapes, tmp_p
         assert (len(kept.splits["train"]), kept.counts["shared_images_left_out"]) == (31, 0)
 
 
+@pytest.mark.parametrize("weights", [(0.299, 0.587, 0.114), (0.2125, 0.7154, 0.0721), (0.333, 0.333, 0.333)])
+@pytest.mark.parametrize(("source", "target"), [("train", "val"), ("val", "train")])
+def test_grey_copies_are_found(shapes, tmp_path, source, target, weights):
+    root = shutil.copytree(shapes.parent, tmp_path / "data")
+    for image in sorted((root / "images" / source).iterdir())[:5]:
+        labels = (root / "labels" / source / f"{image.stem}.txt").read_text()
+        save(Image.open(image).convert("L", (*weights, 0)), root / "images" / target / f"x{image.stem}.jpg", labels)
+    counts = read_data(root).counts
+    assert (counts["overlapping_images"], counts["shared_images_left_out"]) == (5, 5)
+
+
 def test_roboflows_siblings_are_left_out_but_copies_within_train_stay(tmp_path):
     yolo_dataset(tmp_path)
     for split, name, new in (("train", "a", "p_jpg.rf.01"), ("val", "d", "p_jpg.rf.02"), ("train", "b", "q_jpg.rf.03")):
