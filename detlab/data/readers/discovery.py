@@ -150,7 +150,10 @@ class _Search:
                 finder.pair(files, splits.values(), self.finders.values())
         else:
             splits = self._with_annotation_files(splits if given else {}, kind)
+        self._check_moves(splits.values())
         splits = {name: splits[name] for name in SPLITS if name in splits and name not in self.broken}
+        if self.broken and not splits:
+            raise DetlabError("\n".join(self.broken.values()))
         absent = {name: self._why_absent(name, splits) for name in SPLITS if name not in {*splits, *self.broken}}
         if self.config.file and "val" in absent and (omitted := self._omitted("val")):
             self.notes.append(f"{omitted}: is left out, as {self.config.file} has no `val`.")
@@ -172,12 +175,13 @@ class _Search:
                         files.annotation_file = entry
             except DetlabError as error:
                 self.broken[name] = str(error)
-        self._check_moves(splits.values())
         return {name: files for name, files in splits.items() if name not in self.broken}
 
     def _check_moves(self, splits: Collection[SplitFiles]) -> None:
         """A list's paths from another computer are used only if all the dataset's paths have moved with them."""
         moves = self.config.moves.union(*(files.moves for files in splits))
+        if not self.config.entries and not all(is_file(entry) for files in splits for entry in files.entries[:1]):
+            moves.add(UNMOVED)  # of a split that was found by its folder's name
         for files in splits:
             for line, image in (example for move, example in files.moves.items() if move != UNMOVED):
                 if len(moves) > 1 and not self.tree.trusting:

@@ -181,6 +181,12 @@ def test_a_lists_paths_are_not_moved_without_the_others(root, train, other, star
     assert understood(config, version=1) == SPLITS
 
 
+def test_a_moved_list_beside_a_splits_folder_stops_without_a_yaml_too(root):
+    (root / "data.yaml").unlink()
+    write_lists(root, val="/mnt/night/")
+    assert f"is not found. It could be {root}/images/val/d.jpg" in refused(root)
+
+
 @pytest.mark.parametrize("paths", ["train: train.txt", "path: /mnt/pets\ntrain: images/train"])
 def test_lists_that_moved_with_all_other_paths_open_and_that_is_said(root, paths):
     write_lists(root, train="/mnt/pets/", val="/mnt/pets/")
