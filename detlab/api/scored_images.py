@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from detlab.data.cache import SHORT_DIGEST, file_digests
+from detlab.data.cache import file_digests
 from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
 from detlab.data.readers import read_data
 from detlab.evaluation.coco_files import read_ground_truth
 from detlab.evaluation.records import GroundTruth
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE
-from detlab.training.seen_images import trained_on
+from detlab.training.seen_images import are_seen, box_digests, trained_on
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
 
@@ -37,7 +37,7 @@ def for_weights(weights: Path, data: Path, split: str, skip_bad: bool) -> tuple[
         return dataset, read.counts
 
     digests = file_digests(dataset.paths())
-    known = np.isin(digests.astype(SHORT_DIGEST), seen)
+    known = are_seen(dataset, digests, seen)
     if not read.unsplit:
         if known.any():
             log.warning(f"{weights} was trained on {known.sum():,} of these images, which flatters the score.")
@@ -74,6 +74,5 @@ def _run_hold_out(folder: Path, data: Path, skip_bad: bool) -> tuple[Dataset, di
     return found, read.counts
 
 
-def _boxes(truth: GroundTruth) -> list[bytes]:
-    """Return each image's boxes as bytes. Those of a dataset, and of a run's file, are sorted by image."""
-    return [part.tobytes() for part in np.split(truth.boxes, np.searchsorted(truth.images, range(1, len(truth.files))))]
+def _boxes(truth: GroundTruth) -> list[int]:
+    return list(box_digests(truth.boxes, truth.images, truth.sizes).tolist())

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -27,7 +27,7 @@ from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
 from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
-from detlab.training.seen_images import range_for, trained_on
+from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError, suggest
@@ -67,10 +67,15 @@ class Plan:
 
 
 def load_data(settings: Settings, version: int = VERSION) -> Data:
-    seen = trained_on(settings.weights) if settings.weights else ()
-    data = read_data(
-        settings.data, skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap, version=version, seen=seen
+    seen = trained_on(settings.weights) if settings.weights else np.zeros(0, SHORT_DIGEST)
+    read = partial(
+        read_data, settings.data, skip_bad=settings.skip_bad, allow_overlap=settings.allow_overlap, version=version
     )
+    data = read(seen=seen)
+    if data.made_split and version > 1 and seen is not None and len(seen):  # the reader knows files, but not boxes
+        whole = read(("val",), whole=True).splits["val"]
+        digests = file_digests(whole.paths())
+        data = read(seen=digests[are_seen(whole, digests, seen)].astype(SHORT_DIGEST))
     for note in data.notes:
         log.info(note)
     return data.with_range(FULL if version == 1 else find_range(data.splits["train"].paths()))
@@ -109,8 +114,8 @@ def make_plan(
     digests = {name: file_digests(split.paths()) for name, split in data.splits.items()}
     seen = trained_on(settings.weights) if settings.weights else None
     seen = np.zeros(0, SHORT_DIGEST) if seen is None else seen
-    model.trained_on = np.union1d(seen, digests["train"].astype(SHORT_DIGEST)).tobytes()
-    if count := int(np.isin(digests["val"].astype(SHORT_DIGEST), seen).sum()):
+    model.trained_on = np.union1d(seen, record_of(data.splits, digests["train"])).tobytes()
+    if count := int(are_seen(data.splits["val"], digests["val"], seen).sum()):
         log.warning(f"{settings.weights} was trained on {count:,} of the val images, which flatters the score.")
         data = replace(data, counts=data.counts | {"val_images_trained_on": count})
     return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None, digests)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import detlab
 from detlab.utils.errors import DetlabError
@@ -33,6 +34,18 @@ def test_weights_are_scored_on_their_own_hold_out(weights):
     shutil.copy("runs/flat/whole/last.safetensors", "alone.safetensors")
     detlab.val(weights, "flat/data.yaml", out="scored")
     files = [image["file_name"] for image in stored("scored/ground_truth.json")["images"]]
+    assert files == stored("runs/flat/whole/split.json")["val"]
+
+
+@pytest.mark.parametrize("folder", ["flat", "copy"])
+def test_resized_and_renamed_training_images_are_not_scored(folder):
+    shutil.copytree("flat", "copy")
+    for file in list(Path(folder).glob("*/train/*")):
+        if file.suffix == ".jpg":
+            Image.open(file).resize((96, 80)).save(file)
+        file.rename(file.with_stem(f"x{file.stem}"))
+    detlab.val("runs/flat/whole/last.safetensors", f"{folder}/data.yaml", out="scored")
+    files = [image["file_name"].replace("/x", "/") for image in stored("scored/ground_truth.json")["images"]]
     assert files == stored("runs/flat/whole/split.json")["val"]
 
 

@@ -244,5 +244,12 @@ def test_val_on_a_flat_folder_scores_all_that_the_weights_were_not_trained_on(ow
         file.rename(file.with_stem(file.stem[::-1] + "x"))
     shutil.copytree(new, old, dirs_exist_ok=True)
     assert scored(weights, old, "b") == held | photos
+    again = shutil.copytree(old, tmp_path / "again")
+    for file in again.glob("images/train/*"):
+        Image.open(file).resize((96, 80)).save(file)
+    assert detlab.val(weights, again).data_counts["trained_images_left_out"] == 20 - len(held)
+    further = detlab.train(out=tmp_path / "further", weights=weights, **own | {"data": again})
+    files = json.loads((further.folder / "split.json").read_text())["val"]
+    assert {(old / file).read_bytes() for file in files} <= held | photos
     tuned = detlab.train(out=tmp_path / "tuned", weights=weights, **own)
     assert detlab.val(tuned.weights, old).data_counts["trained_images_left_out"] == 20 - len(held)
