@@ -129,7 +129,13 @@ def export(
 
 def _checked_path(weights: Path, out: str | Path | None, int8: bool) -> Path:
     from detlab.deploy.layouts import MARK
+    from detlab.deploy.runtime import TRAILER_BYTES, checksum_trailer
     from detlab.utils.files import refuse_foreign
+
+    def is_ours(content: bytes) -> bool:
+        if b"detlab_checksum" in content:
+            return content.endswith(checksum_trailer(content[:-TRAILER_BYTES]))
+        return MARK.encode() in content and b'"trained_on"' not in content  # only version 1 had no checksum
 
     if weights.suffix.lower() == ".onnx":
         raise DetlabError(f"{weights} is already exported. Give --weights the file that it came from.")
@@ -138,5 +144,5 @@ def _checked_path(weights: Path, out: str | Path | None, int8: bool) -> Path:
         raise DetlabError(f"--out {path} must name a file that ends in .onnx, such as {path / 'model.onnx'}.")
     if not out and path.exists():
         raise DetlabError(f"{path} exists. Name it in --out to replace it, or give another name.")
-    refuse_foreign(path, lambda content: MARK.encode() in content)
+    refuse_foreign(path, is_ours)
     return path

@@ -218,6 +218,8 @@ def _without_earlier(
     for name, file in done.items():
         if name not in named or file != printable(getattr(named[name].content, "name", "")):
             raise DetlabError(f"{writer.folder} was begun on other files: it holds {name}. Give the same --source.")
+        if isinstance(path := named[name].content, Path) and not writer.is_of(name, path):
+            raise DetlabError(f"{path} is not the file that {writer.folder} was begun on. Give another --out.")
     unfinished = [named[each.name] for each in islice(video, 1)]
     return unfinished + [item for name, item in named.items() if name not in done], video
 

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from cv2.typing import MatLike
 
 from detlab.data.readers.tree import PREDICT_MARK
 from detlab.deploy.annotation import annotate
-from detlab.deploy.prediction import Prediction
+from detlab.deploy.prediction import Prediction, printable
 from detlab.deploy.sources import Frame, open_video
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json, to_json, write_json
@@ -39,7 +40,9 @@ class PredictionWriter:
     def __init__(self, folder: Path, settings: dict[str, Any], *, resume: bool) -> None:
         """Check the folder, and write nothing yet. With `resume`, it may hold earlier work with these `settings`."""
         self.folder, self.settings = folder, settings
-        self._waiting: deque[tuple[Future[None], Prediction]] = deque()
+        self._waiting: deque[tuple[Future[dict[str, int]], Prediction]] = deque()
+        self._unrecorded: dict[tuple[str, int | None], list[Path]] = {}  # the files of each frame that has no record
+        self._checksums: dict[str, int | None] = {}  # of the files that earlier records are of, by name
         self._end = 0  # of the last whole record
         stored = read_json(folder / PREDICT_MARK, dict[str, Any]) if resume else None
         for name in (RECORDS, LABELS, PICTURES, PREDICT_MARK) if stored is None else ():
@@ -62,7 +65,7 @@ class PredictionWriter:
             for number, line in enumerate(lines, start=2):
                 record = line.rstrip(b",\n")
                 try:
-                    prediction = Prediction.from_record(msgspec.json.decode(record))
+                    prediction = Prediction.from_record(fields := msgspec.json.decode(record))
                 except (msgspec.DecodeError, LookupError, TypeError):
                     if lines.read(len(LIST_END) + 1).strip(b"]\n"):
                         raise DetlabError(
@@ -70,7 +73,12 @@ class PredictionWriter:
                         ) from None
                     return
                 self._end, start = start + len(record), start + len(line)
+                self._checksums.setdefault(prediction.name, fields.get("checksum"))
                 yield prediction
+
+    def is_of(self, name: str, file: Path) -> bool:
+        """Whether the earlier records of this name were made from this file's content."""
+        return self._checksums[name] == _checksum(file)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -80,6 +88,7 @@ class PredictionWriter:
             with _writing(self.folder / RECORDS):
                 self._records = stack.enter_context((self.folder / RECORDS).open("r+b" if self._end else "wb", 0))
             self._append(b"" if self._end else b"[")
+            stack.callback(self._remove_unrecorded)
             self._videos = stack.enter_context(closing(_Videos(self.folder / PICTURES)))
             self._any_order = stack.enter_context(ThreadPoolExecutor(THREADS))
             self._in_order = stack.enter_context(ThreadPoolExecutor(1))
@@ -96,21 +105,44 @@ class PredictionWriter:
             return
         drawn = annotate(frame.image(), prediction)
         if frame.index is None:
-            _write(self.folder / PICTURES / f"{frame.name}.jpg", cv2.imencode(".jpg", drawn)[1].tobytes())
+            self._write(frame, f"{PICTURES}/{frame.name}.jpg", cv2.imencode(".jpg", drawn)[1].tobytes())
         else:
+            if frame.index == 0 and printable(frame.name) not in self._checksums:
+                self._claim(frame, f"{PICTURES}/{frame.name}.mp4", None)
             self._videos.add(frame, drawn)
 
-    def _write_files(self, frame: Frame, prediction: Prediction) -> None:
+    def _write_files(self, frame: Frame, prediction: Prediction) -> dict[str, int]:
+        """Write a frame's files, and return what its record gains."""
         name = frame.name if frame.index is None else f"{frame.name}.frames/{frame.index:06}"
         self.draw(frame, prediction)
-        _write(self.folder / LABELS / f"{name}.txt", yolo_text(prediction, self.settings["save_conf"]).encode())
+        self._write(frame, f"{LABELS}/{name}.txt", yolo_text(prediction, self.settings["save_conf"]).encode())
+        return {"checksum": _checksum(frame.file)} if frame.file and not frame.index else {}
+
+    def _claim(self, frame: Frame, name: str, content: bytes | None) -> Path:
+        """Return the path for a new file. One that is there is the user's, unless a killed command left the same."""
+        if os.path.lexists(path := self.folder / name) and not (path.is_file() and path.read_bytes() == content):
+            raise DetlabError(f"{path} exists, and is never overwritten. Move it away. {HOW_TO_CONTINUE}")
+        self._unrecorded.setdefault((frame.name, frame.index), []).append(path)
+        return path
+
+    def _write(self, frame: Frame, name: str, content: bytes) -> None:
+        """Write a file without waiting for the disk, as there may be millions."""
+        with _writing(path := self._claim(frame, name, content)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+    def _remove_unrecorded(self) -> None:
+        for path in (path for paths in self._unrecorded.values() for path in paths):
+            with suppress(OSError):
+                path.unlink()
 
     def _record_all_but(self, count: int) -> None:
         try:
             while len(self._waiting) > count:
                 saving, prediction = self._waiting.popleft()
-                saving.result()
-                self._append((b",\n" if self._end > 1 else b"\n") + to_json(prediction.record(), indent=-1))
+                record = prediction.record() | saving.result()
+                self._append((b",\n" if self._end > 1 else b"\n") + to_json(record, indent=-1))
+                self._unrecorded.pop((prediction.name, prediction.frame), None)
         except BaseException:
             self._waiting.clear()  # a later record would leave a gap in a video's frames
             raise
@@ -137,15 +169,15 @@ def yolo_text(prediction: Prediction, scores: bool) -> str:
     return "".join(f"{label} {' '.join(f'{number:.6f}' for number in row)}\n" for label, row in lines)
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Write a file whole or not at all. It does not wait for the disk, as there may be millions."""
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            path.write_bytes(content)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+def _checksum(path: Path) -> int:
+    checksum = 0
+    try:
+        with path.open("rb") as file:
+            while part := file.read(2**20):
+                checksum = zlib.crc32(part, checksum)
+    except OSError as error:
+        raise DetlabError(f"{path}: cannot be read: {error.strerror}. {HOW_TO_CONTINUE}") from error
+    return checksum
 
 
 @contextmanager

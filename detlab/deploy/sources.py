@@ -42,6 +42,9 @@ VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
     | {".h264", ".h265", ".hevc", ".mjpeg", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
 )
+MEASURED_SUFFIXES = frozenset(  # of videos that state no length, so that a cut one promises only what is left
+    {".m2ts", ".mpeg", ".mpg", ".mts", ".ogv", ".ts", ".vob"}
+)
 PAGED_SUFFIXES = frozenset({".apng", ".avif", ".gif", ".png", ".tif", ".tiff", ".webp"})  # may hold several frames
 OTHER_IMAGE_SUFFIXES = frozenset(  # of formats that are not read; such a file is named, and not passed over
     {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".j2k", ".jp2", ".jpf", ".jpx", ".jxl"}
@@ -272,8 +275,9 @@ def _video_frames(path: Path, name: str) -> Iterator[Frame]:
     # A whole video has fewer frames than it promises if its rate varies, or if it was trimmed without encoding.
     counted = promised > 0 and path.suffix.lower() == ".avi"  # in which FFmpeg skips damage without a word
     ends_early = max(index, seconds * rate + 1) < WHOLE_VIDEO * promised
-    if not 0 < promised <= index and (ends_early or counted or _ffmpeg_complains(path)):
-        frames = f"{index:,} of its {promised:,} frames" if promised > 0 else f"{index:,} frames"
+    whole = 0 < promised <= index and path.suffix.lower() not in MEASURED_SUFFIXES
+    if not whole and (ends_early or counted or _ffmpeg_complains(path)):
+        frames = f"{index:,} of its {promised:,} frames" if promised > index else f"{index:,} frames"
         raise DetlabError(f"{path}: damaged or cut short. Only {frames} were read. Copy it again.")
 
 

@@ -67,6 +67,7 @@ def test_every_family_exports_at_any_size(name, lively, tmp_path):
     assert_same_outputs(tmp_path / "model.onnx", model, (3, 3, 64, 160))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("act", SHIPPED_ACTIVATIONS)
 def test_every_activation_exports_fused_and_native(act, lively, tiny, tmp_path):
     model, path = lively(tiny["model"], act=act), tmp_path / "model.onnx"
@@ -248,6 +249,18 @@ def test_only_our_own_file_is_replaced_and_only_by_a_finished_export(static, tra
         detlab.export(trained, ours, imgsz=32, data=data)
     assert ours.read_bytes() == static.read_bytes()
     assert detlab.export(trained, ours, imgsz=32).path.read_bytes() != static.read_bytes()
+
+
+@pytest.mark.parametrize("keeps_checksum", [True, False])
+def test_an_edited_export_is_not_replaced(keeps_checksum, static, trained, tmp_path):
+    graph = onnx.load(static)
+    graph.doc_string = "Edited."
+    if not keeps_checksum:
+        del graph.metadata_props[-1]
+    onnx.save(graph, edited := tmp_path / "edited.onnx")
+    with pytest.raises(DetlabError, match="not replaced"):
+        detlab.export(trained, edited)
+    assert onnx.load(edited) == graph
 
 
 def test_an_image_that_fills_the_rows_of_an_nms_free_file_is_named(lively, tiny, val_images, tmp_path, capsys):

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import weakref
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -131,7 +132,7 @@ def test_the_files_of_a_folder(trained, val_images, image, tmp_path):
 
     records = json.loads((out / "predictions.json").read_text())
     assert [record["name"] for record in records] == ["a", "a.jpg", "deep/a", "照片.v2"]
-    assert records == [prediction.record() for prediction in result.predictions]
+    assert records == [each.record() | {"checksum": zlib.crc32(each.file.read_bytes())} for each in result.predictions]
     assert sum(result.objects.values()) == sum(len(record["detections"]) for record in records)
     for found in result.predictions:
         label, *box, score = np.loadtxt(out / f"labels/{found.name}.txt", ndmin=2).T
@@ -385,6 +386,39 @@ def test_resuming_on_other_files_is_refused(command, tmp_path, capsys):
     (tmp_path / "source/a.jpg").rename(tmp_path / "source/a.png")
     assert command("out", "--resume") == 2
     assert "begun on other files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "b.avi"])
+def test_resuming_on_other_content_is_refused(name, command, tmp_path, capsys):
+    assert command("out", "--no-pictures") == 0
+    (file := tmp_path / "source" / name).write_bytes(file.read_bytes()[:-1] + b"x")
+    assert command("out", "--no-pictures", "--resume") == 2
+    assert f"{name} is not the file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("new", "mine"), [("a.jpg", "labels/d.txt"), ("a.jpg", "pictures/d.jpg"), ("b.avi", "pictures/d.mp4")]
+)
+def test_resuming_replaces_no_file_of_the_users(new, mine, command, tmp_path):
+    assert command("out") == 0
+    shutil.copy(file := tmp_path / "source" / new, file.with_stem("d"))
+    (mine := tmp_path / "out" / mine).write_text("Mine.")
+    assert command("out", "--resume") == 2
+    assert mine.read_text() == "Mine."
+    mine.unlink()
+    assert command("out", "--resume") == 0
+
+
+def test_a_cut_stream_that_states_no_length_is_named(tmp_path):
+    video = cv2.VideoWriter(str(file := tmp_path / "a.ts"), cv2.VideoWriter.fourcc(*"mp4v"), 25, (128, 128))
+    for pixels in np.random.default_rng(0).integers(0, 256, (30, 128, 128, 3), np.uint8):
+        video.write(pixels)
+    video.release()
+    assert frames_in(file) == 30
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 6 // 10])
+    errors = []
+    read = len(list(frames_of(find_items(file), errors.append)))
+    assert read < 30 and f"Only {read} frames were read" in str(errors[0])
 
 
 @pytest.mark.parametrize("place", ["images", "images/train", "images/val/new"])
