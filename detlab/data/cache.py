@@ -26,7 +26,7 @@ FEWEST_FILES, FEWEST_BYTES = 1000, 2**24  # with less of both, reading is as qui
 SETTLING_SECONDS = 2  # the coarsest file clock in use. A file this new could change again and keep its time.
 UNUSED_DAYS = 30
 FILES_A_TASK = 256
-SHORT_DIGEST = "<u4"  # after training on all of COCO, one new image in 36,000 is mistaken for a known one
+SHORT_DIGEST = "<u4"  # after training on all of COCO, one new image in 18,000 is mistaken for a known one
 
 
 class Reading(Protocol):

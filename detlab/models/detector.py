@@ -30,7 +30,9 @@ class Detector(nn.Module):
         self.spec = spec
         self.class_names: tuple[str, ...] | None = None  # these four are known once it has been trained
         self.imgsz: int | None = None
-        self.trained_on: bytes | None = None  # 4 bytes of the digest of each training image
+        self.trained_on: bytes | None = (
+            None  # for each training image, 4 bytes of its file's digest and 4 of its boxes'
+        )
         self.pixel_range: tuple[float, float] | Literal["full"] | None = None  # see `data.pixel_range`
 
         self.model, self.features = build_layers(spec, seed)
