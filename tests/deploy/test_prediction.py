@@ -55,7 +55,8 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_its_detections_are_those_of_val(predictor, trained, shapes, val_images, tmp_path):
+def test_its_detections_are_those_of_val(trained, shapes, val_images, tmp_path):
+    predictor = detlab.Predictor(trained, conf=CONF, amp="off")
     detlab.val(trained, shapes, conf=CONF, out=tmp_path)
     scored = json.loads((tmp_path / "predictions.json").read_text())
     images = json.loads((tmp_path / "ground_truth.json").read_text())["images"]
