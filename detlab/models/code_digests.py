@@ -132,7 +132,7 @@ class _Describer:
         values |= {s.argval: function.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"}
         state = set(_written(steps, values))
         if state and module == "__main__":
-            body = statements(code.co_filename) or []
+            body = statements(function.__globals__.get("__file__", "")) or []  # a worker's copy has no co_filename
             state = state - set(code.co_freevars) if body else set()
             yield [ast.dump(statement) for statement in body if state & mentioned(statement)]
         found = [value for name, value in values.items() if name not in state]

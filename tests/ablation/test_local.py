@@ -72,7 +72,7 @@ def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, s
     assert len(workers) >= 2
     assert not (run / "metrics.json").exists()
 
-    exec(ACTIVATION, {"__name__": "__main__"})
+    exec(ACTIVATION, {"__name__": "__main__", "__file__": str(tmp_path / "script.py")})
     detlab.ablate(out=tmp_path / "study", jobs=1)
     assert number == signal.SIGKILL or "Resuming after step" in (run / "train.log").read_text()
     straight = detlab.train(config=run / "config.yaml", out=tmp_path / "straight")

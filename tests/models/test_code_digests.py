@@ -54,7 +54,7 @@ def digest(request, tmp_path, monkeypatch):
         ACTIVATIONS._names.pop("edited", None)
         file = "<string>" if request.param == "no source" else tmp_path / "edited.py"
         name = "edited" if request.param == "module" else "__main__"
-        exec(compile(PLUGIN.replace(old, new), file, "exec"), {"__name__": name})
+        exec(compile(PLUGIN.replace(old, new), file, "exec"), {"__name__": name, "__file__": str(file)})
         return code_digest(ACTIVATIONS["edited"])
 
     yield digest

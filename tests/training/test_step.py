@@ -153,7 +153,7 @@ def failing_backend(graph, inputs):
 def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, monkeypatch, capsys, backend):
     graphs = []
 
-    def counting(graph, inputs):
+    def counting(graph, inputs, options):
         graphs.append(graph)
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
