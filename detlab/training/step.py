@@ -74,7 +74,6 @@ class TrainStep:
     def update(self, hyperparameters: Tensor) -> None:
         """Clip the gradients, then step the optimizer and the EMA."""
         flat, settings = self.flat, self.settings
-        lr, bias_lr, momentum, _ = hyperparameters
         norm = torch.linalg.vector_norm(flat.gradients) / self.loss_scale
         finite = norm.isfinite()
         flat.gradients.mul_((settings.clip / (norm + 1e-6)).clamp(max=1).where(finite, 0) / self.loss_scale)
@@ -82,15 +81,16 @@ class TrainStep:
 
         applied = finite.float()
         self.updates += applied
-        self.skipped += 1 - applied
-        self.skipped_in_a_row.add_(1).mul_(1 - applied)
+        self.skipped += ~finite
+        self.skipped_in_a_row.add_(1).masked_fill_(finite, 0)
         if settings.amp == "fp16":
             self.loss_scale.mul_(0.5 + applied * (LOSS_SCALE_GROWTH - 0.5)).clamp_(min=2**-6)
 
+        lr, bias_lr, momentum, _ = hyperparameters * applied
         update = Update(settings, momentum.where(finite, 1), applied, self.updates.clamp(min=1))
-        lr, bias_lr = lr * applied, bias_lr * applied
         for group in flat.groups:
-            self.optimizer.update(group, (bias_lr if group.kind == "bias" else lr) * group.lr_scale, update)
+            group_lr = bias_lr if group.kind == "bias" else lr
+            self.optimizer.update(group, group_lr if group.lr_scale == 1 else group_lr * group.lr_scale, update)
         flat.gradients.zero_()
         if settings.ema:
             decay = settings.ema * (1 - torch.exp(-self.updates / EMA_RAMP))

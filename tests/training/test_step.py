@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from detlab.cfg.settings import Augment
 from detlab.data.loader import Loader
 from detlab.data.readers import read_data
+from detlab.models.catalogue import build_model
 from detlab.training.cuda_graph import GraphedStep
 from detlab.training.optimizers import OPTIMIZERS
+from detlab.training.step import TrainStep
 
 
 def snapshot(step):
@@ -204,7 +206,8 @@ def test_an_update_of_yolov8n_takes_at_most_250_operations(make_step):
             self.operations += not operation.is_view
             return operation(*arguments, **keywords or {})
 
-    step, _ = make_step("meta", model="yolov8n")
+    step = TrainStep(build_model("yolov8n"), make_step()[0].settings, torch.device("meta"))
+    assert step.model.head.classes == 80
     with Counting() as counting:
         step.update(torch.zeros(4, device="meta"))
     assert 100 < counting.operations <= 250
