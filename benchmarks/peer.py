@@ -62,7 +62,7 @@ def repeated_copy(data: Path, folder: Path, images: int) -> Path:
     return folder / "data.yaml"
 
 
-def train(data: str, out: Path, *, model: str, threads: int, **options) -> None:
+def train(data: str, out: Path, *, model: str, threads: int, weights: str | None = None, **options) -> None:
     """Leaves `predictions.json` and the seconds of each epoch, `epochs.json`, in `out`."""
     go_offline(out.parent / "peer-settings")
     import torch
@@ -79,11 +79,11 @@ def train(data: str, out: Path, *, model: str, threads: int, **options) -> None:
             torch.cuda.synchronize()
         return sign * time.perf_counter()
 
-    peer = YOLO(f"{model}.yaml")
+    peer = YOLO(weights or f"{model}.yaml")
     peer.add_callback("on_train_start", lambda trainer: torch.set_num_threads(threads))  # it leaves a core idle
     peer.add_callback("on_train_epoch_start", lambda trainer: seconds.append(clock(-1)))
     peer.add_callback("on_train_epoch_end", lambda trainer: seconds.append(seconds.pop() + clock(1)))
-    fixed = {"pretrained": False, "val": False, "plots": False, "save_json": True, "exist_ok": True}
+    fixed = {"pretrained": bool(weights), "val": False, "plots": False, "save_json": True, "exist_ok": True}
     peer.train(data=data, project=str(out.parent.resolve()), name=out.name, **fixed | options)
     (out / "epochs.json").write_text(json.dumps(seconds))
 

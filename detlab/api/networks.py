@@ -10,7 +10,8 @@ from detlab.deploy import require_onnx
 from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner, naming_memory_errors
 from detlab.models.detector import Detector
 from detlab.models.plugins import load_plugins
-from detlab.models.weights import load_weights, transfer
+from detlab.models.transfer import transfer
+from detlab.models.weights import load_weights
 from detlab.utils.console import log
 from detlab.utils.devices import PRECISIONS, choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
@@ -41,6 +42,7 @@ def open_network(weights: Path, device: str | int = "auto", *, act: str | None =
     if act:
         changed = Detector(model.spec.changed(act=act))
         changed.class_names, changed.imgsz, changed.pixel_range = model.class_names, model.imgsz, model.pixel_range
+        changed.tile, changed.confidence = model.tile, model.confidence
         transfer(model, changed)
         if changed.site_activations() != model.site_activations():
             log.warning(f"{weights} was not trained with {act}, so expect a loss. `detlab swap` recovers most of it.")

@@ -96,6 +96,8 @@ class Settings(Schema):
     """A time budget for the whole command, such as 90s, 10m or 2h."""
     imgsz: ImageSize | Auto = "auto"
     """The long side of an image: that of `weights`, or else 640."""
+    tile: NonNegativeInt | Auto = "auto"
+    """Train on crops with this side, in the images' own pixels. `auto` does so for small objects, and 0 never."""
     batch: BatchSize | Auto = 16
     """Images in a batch, over all ranks. `auto` picks a size that fits the device."""
     seed: NonNegativeInt = 0
@@ -137,6 +139,8 @@ class Settings(Schema):
     """Pairs of (until this share of the run, train at this share of `imgsz`). Small objects raise the sizes."""
     priors: bool = True
     """Start a new head from the data's box sizes and class frequencies."""
+    balance: Fraction | Auto = "auto"
+    """How much more often images of rare classes are drawn: from 0, as often as others, to 1."""
     augment: Augment = Augment()
     loss: Loss = Loss()
 
@@ -173,6 +177,8 @@ class ResolvedSettings(Settings):
     """The settings of a planned run: no `auto` is left, and its length is known."""
 
     imgsz: int
+    tile: int
+    balance: float
     batch: int
     lr: float
     momentum: float

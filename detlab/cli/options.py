@@ -11,7 +11,7 @@ from detlab.cli.common import ALIASES
 
 # These settings have an option of their own. `--set` reaches all of them.
 NAMES = ["data", "model", "scale", "act", "weights", "recipe", "epochs", "steps", "time", "imgsz", "batch", "lr"]
-NAMES += ["seed", "device", "amp", "workers", "skip_bad"]
+NAMES += ["tile", "seed", "device", "amp", "workers", "skip_bad"]
 HINTS = get_type_hints(Settings)
 
 

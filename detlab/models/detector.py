@@ -28,12 +28,13 @@ class Detector(nn.Module):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
-        self.class_names: tuple[str, ...] | None = None  # these four are known once it has been trained
+        # These are known once it has been trained.
+        self.class_names: tuple[str, ...] | None = None
         self.imgsz: int | None = None
-        self.trained_on: bytes | None = (
-            None  # for each training image, 4 bytes of its file's digest and 4 of its boxes'
-        )
+        self.trained_on: bytes | None = None  # for each training image, 4 bytes of its file's digest, 4 of its boxes'
         self.pixel_range: tuple[float, float] | Literal["full"] | None = None  # see `data.pixel_range`
+        self.tile: int | None = None  # the side of the crops that it was trained on, in the images' own pixels
+        self.confidence: float | None = None  # the threshold with the best F1 on its validation images
 
         self.model, self.features = build_layers(spec, seed)
         sides = zip(self.features, (getattr(module, "side_multiple", 1) for module in self.model), strict=True)

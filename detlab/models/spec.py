@@ -88,6 +88,11 @@ class ModelSpec:
         rules = self.rules if act is None else self.rules + parse_rules(act)
         return replace(self, rules=rules, classes=classes or self.classes)
 
+    def with_head(self, **arguments: Any) -> Self:
+        """Copy the spec with other arguments for its head."""
+        *body, head = self.layers
+        return replace(self, layers=(*body, replace(head, arguments=head.arguments | arguments)))
+
     def without_downloads(self) -> Self:
         """Copy the spec with `pretrained` switched off, for weights that are already at hand."""
         layers = [

@@ -22,9 +22,11 @@ from detlab.data.visibility import box_sides
 from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
-from detlab.models.weights import load_weights, transfer
+from detlab.models.transfer import transfer
+from detlab.models.weights import load_weights
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
+from detlab.training.plugins import plugins_of
 from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
 from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
@@ -56,10 +58,11 @@ class Plan:
         network = [self.model.spec.to_document() | {"activation": None}, self.model.site_activations()]
         in_sites = tuple(f"{site}." for site in self.model.sites())
         weights = {name: tensor for name, tensor in self.model.state_dict().items() if not name.startswith(in_sites)}
+        plugins = plugins_of(self.settings, self.model)
         return {
             **{BY_NAME[name]: split.fingerprint() for name, split in self.data.splits.items()},
             **{CONTENT[name]: split.fingerprint(self.digests[name]) for name, split in self.data.splits.items()},
-            **{f"{CODE} {name}": code_digest(factory) for name, factory in self.model.plugins().items()},
+            **{f"{CODE} {name}": code_digest(factory) for name, factory in plugins.items()},
             "network": hashlib.sha256(to_json(network)).hexdigest()[:16],
             INITIAL_WEIGHTS: digest(weights),
             **({"content of --weights": self.source} if self.source else {}),

@@ -56,6 +56,8 @@ def resolve(
     on_gpu = device.type == "cuda"
     automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
         "imgsz": imgsz,
+        "tile": 0,
+        "balance": 0.0,
         "batch": batch,
         "amp": amp,
         "device": device.type,

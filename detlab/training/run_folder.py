@@ -18,6 +18,7 @@ from detlab.data.readers import VERSION
 from detlab.evaluation.scoring import EVALUATION_FILES
 from detlab.training.identity import CODE, ENVIRONMENT, after_move, changed_parts, read_record
 from detlab.training.plan import Plan
+from detlab.training.plugins import plugins_of
 from detlab.training.results import BATCH_PLOT, BEST, CHECKPOINT, CONFIG, CURVES_PLOT, HISTORY, LAST, RESULT
 from detlab.utils import ranks
 from detlab.utils.devices import describe
@@ -91,16 +92,16 @@ def refuse_changes(folder: Path, plan: Plan) -> None:
     """Raise unless the run in `folder` has the settings and the identity of `plan`."""
     stored = Settings.parse(read_options(folder / CONFIG), str(folder / CONFIG))
     changes = differences(stored.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
-    _refuse(
-        folder, [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
-    )
+    # Only a setting that did not exist when the run began can be `auto` here.
+    changes = {key: (old, new) for key, (old, new) in changes.items() if key not in MAY_CHANGE and old != "auto"}
+    _refuse(folder, [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()])
     refuse_other_identity(folder, plan)
 
 
 def refuse_other_identity(folder: Path, plan: Plan) -> None:
     if not (record := read_record(folder)) or not record.identity:
         raise DetlabError(f"{folder / ENVIRONMENT}: damaged or missing, so the run cannot be recognised.")
-    places = {f"{CODE} {name}": _place(factory) for name, factory in plan.model.plugins().items()}
+    places = {f"{CODE} {name}": _place(factory) for name, factory in plugins_of(plan.settings, plan.model).items()}
     parts = changed_parts(record.identity, plan.identity)
     _refuse(folder, [f"the {part}{places.get(part, '')} changed" for part in parts])
 

@@ -15,7 +15,8 @@ from detlab.cli.main import main
 from detlab.deploy.alignment import align, fit_channels
 from detlab.deploy.distillation import Distillation
 from detlab.models.detector import Detector
-from detlab.models.weights import save_weights, transfer
+from detlab.models.transfer import transfer
+from detlab.models.weights import save_weights
 from detlab.training.results import read_result
 from detlab.utils.errors import DetlabError, StoppedError
 

@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from detlab.models.catalogue import build_model
-from detlab.models.weights import load_weights, save_weights, transfer
+from detlab.models.transfer import transfer
+from detlab.models.weights import load_weights, save_weights
 from detlab.utils.errors import DetlabError
 
 STORED = Path(__file__).parent / "stored"

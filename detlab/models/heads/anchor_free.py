@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from detlab.cfg.loss import Loss
 from detlab.models.blocks.conv import Conv
-from detlab.models.blocks.registry import Feature, Repeats, register_block
+from detlab.models.blocks.registry import Channels, Feature, Repeats, register_block
 from detlab.models.heads.base import Head, HeadLoss, cell_centres, per_cell
 from detlab.models.heads.predictions import DualPredictions, Predictions, decode_boxes
 from detlab.models.heads.priors import class_rates, distance_biases, levels_of, logit
@@ -25,6 +25,7 @@ class Detect(Head):
     """A box branch (`cv2`) and a class branch (`cv3`) on each level.
 
     `end_to_end` adds a second pair, which learns to give one box for each object and sends no gradient to the neck.
+    Without a `class_width`, the class branch is as wide as the finest level, or as the classes, up to 100.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Detect(Head):
         bins: Repeats = 16,
         depthwise: bool = False,
         end_to_end: bool = False,
+        class_width: Channels | None = None,
         *,
         activation: ActivationFactory,
     ) -> None:
@@ -56,7 +58,7 @@ class Detect(Head):
             )
 
         box_width = max(16, inputs[0].channels // 4, 4 * bins)
-        class_width = max(inputs[0].channels, min(classes, 100))
+        self.class_width = class_width = class_width or max(inputs[0].channels, min(classes, 100))
         self.cv2, self.cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)
         if end_to_end:
             self.one2one_cv2, self.one2one_cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)
@@ -107,6 +109,9 @@ class Detect(Head):
                 class_output.get_parameter("bias").copy_(
                     torch.from_numpy(logit((rates[level] * targets).clip(max=0.5)))
                 )
+
+    def fixed_widths(self) -> dict[str, int]:
+        return {"class_width": self.class_width}
 
     def outputs(self) -> list[nn.Module]:
         return [output for pair in self._pairs() for branch in pair for output in _last(branch)]

@@ -54,6 +54,10 @@ class Head(Fusable, ABC):
         With `priors`, the output biases start from the data.
         """
 
+    def fixed_widths(self) -> dict[str, int]:
+        """Return the arguments that keep the hidden layers as they are when the number of classes changes."""
+        return {}
+
     @abstractmethod
     def outputs(self) -> list[nn.Module]:
         """Return the convolutions that give the predictions."""
