@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detlab.cfg.added import completed
 from detlab.cfg.loader import differences
 from detlab.cfg.settings import INCIDENTAL
 from detlab.cfg.yaml_files import read_yaml
@@ -78,7 +79,7 @@ def _read_run(folder: Path) -> tuple[int, _Method]:
         )
     if not any((folder / name).is_file() for name in (PREDICTIONS_FILE, DIVERGED)):
         raise DetlabError(f"{folder}: has no {PREDICTIONS_FILE}, so the run did not finish. Continue it with --resume.")
-    config = read_yaml(path)
+    config = completed(read_yaml(path))
     if not isinstance(seed := config.pop("seed", 0), int):
         raise DetlabError(f"{path}: seed is {seed!r}. It must be a whole number.")
     settings = {str(key): value for key, value in config.items() if key not in (*INCIDENTAL, "val_every")}

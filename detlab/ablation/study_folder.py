@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from detlab.cfg.added import completed
 from detlab.cfg.loader import PATHS, default_options
 from detlab.training.identity import after_move
 from detlab.training.results import CONFIG
@@ -46,6 +47,7 @@ def read_state(folder: Path) -> StudyState:
     """Read the state of the study in `folder`, or return that of a new study if it holds none."""
     state = read_json(folder / STATE, StudyState)
     if state and "executor" in state.study:  # else the file is some other study.json
+        state.defaults = completed(state.defaults)
         return state
     for name in (STATE, CONFIG, SUMMARY, REPORT, COSTS, BUDGET, REPEAT, TABLES, FIGURES, SLURM):
         if os.path.lexists(folder / name):

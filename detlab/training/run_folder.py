@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from detlab import __version__
+from detlab.cfg.added import completed
 from detlab.cfg.loader import PATHS, Options, differences, merge, read_options
 from detlab.cfg.settings import INCIDENTAL, Settings
 from detlab.cfg.yaml_files import write_yaml
@@ -75,7 +76,7 @@ def resumed_options(folder: str | Path | None, given: Options) -> Options:
         raise DetlabError("--resume continues the run in --out. Give that run's folder.")
     if Path(folder, CONFIG).is_file():
         decided = {key: value for key, value in given.items() if value != "auto" or key in INCIDENTAL}
-        stored = read_options(Path(folder, CONFIG))
+        stored = completed(read_options(Path(folder, CONFIG)))
         return merge(after_move(stored, Path(folder), map(stored.get, PATHS)), decided)
     if "data" not in given:
         raise DetlabError(f"{folder} holds no run to resume: it has no {CONFIG}.")
@@ -90,11 +91,11 @@ def resumed_version(folder: str | Path | None) -> int:
 
 def refuse_changes(folder: Path, plan: Plan) -> None:
     """Raise unless the run in `folder` has the settings and the identity of `plan`."""
-    stored = Settings.parse(read_options(folder / CONFIG), str(folder / CONFIG))
+    stored = Settings.parse(completed(read_options(folder / CONFIG)), str(folder / CONFIG))
     changes = differences(stored.model_dump(mode="json"), plan.settings.model_dump(mode="json"))
-    # Only a setting that did not exist when the run began can be `auto` here.
-    changes = {key: (old, new) for key, (old, new) in changes.items() if key not in MAY_CHANGE and old != "auto"}
-    _refuse(folder, [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()])
+    _refuse(
+        folder, [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items() if key not in MAY_CHANGE]
+    )
     refuse_other_identity(folder, plan)
 
 
