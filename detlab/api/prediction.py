@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from detlab.deploy.sources import Frame, Item, Source
 
 Amp = Literal["auto", "bf16", "fp16", "off"]
+Confidence = float | Literal["auto"]
+Classes = str | int | Iterable[str | int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,19 +45,32 @@ class Predictor:
         weights: str | Path,
         *,
         imgsz: int | None = None,
-        conf: float = 0.25,
+        tile: int | None = None,
+        conf: Confidence = 0.25,
         iou: float = 0.7,
+        classes: Classes | None = None,
+        agnostic_nms: bool = False,
         max_detections: int | None = None,
         batch: int | None = None,
         device: str | int = "auto",
         amp: Amp = "auto",
     ) -> None:
         from detlab.api.networks import checked_sizes, open_network
+        from detlab.evaluation.inference import set_tile
         from detlab.evaluation.postprocess import Thresholds
+        from detlab.evaluation.validator import chosen_classes
 
-        limits = {"conf": conf, "iou": iou, "max_detections": max_detections, "multi_label": False}
-        self.thresholds = Thresholds.parse(limits)
         self.weights, self.network = Path(weights), open_network(Path(weights), device, amp=amp)
+        set_tile(self.network, tile)
+        threshold = getattr(self.network, "confidence", None) if conf == "auto" else conf
+        if conf == "auto" and threshold is None:
+            raise DetlabError(
+                f"{weights} holds no confidence threshold for --conf auto. Give --conf a number: "
+                "`detlab val` reports the one with the best F1."
+            )
+        limits = {"conf": threshold, "iou": iou, "max_detections": max_detections, "agnostic_nms": agnostic_nms}
+        labels = None if classes is None else chosen_classes(self.network, classes)
+        self.thresholds = Thresholds.parse(limits | {"classes": labels, "multi_label": False})
         self.imgsz, self.batch = checked_sizes(self.network, imgsz, batch)
         self.network.padded_size(self.imgsz, self.imgsz)  # a file of a fixed size refuses a larger one
 
@@ -100,8 +115,11 @@ def predict(
     source: "Source",
     *,
     imgsz: int | None = None,
-    conf: float = 0.25,
+    tile: int | None = None,
+    conf: Confidence = 0.25,
     iou: float = 0.7,
+    classes: Classes | None = None,
+    agnostic_nms: bool = False,
     max_detections: int | None = None,
     batch: int | None = None,
     device: str | int = "auto",
@@ -118,10 +136,13 @@ def predict(
 
     Args:
         weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
-        source: Images, videos, or folders of them. Python also takes RGB arrays, tensors and PIL images.
+        source: Images, videos, folders of them, or globs. Python also takes RGB arrays, tensors and PIL images.
         imgsz: The long side of an image (the weights' own).
-        conf: The score that a detection must exceed.
+        tile: Cut images into tiles with this side, in their own pixels, or 0 not to (as the weights were trained).
+        conf: The score that a detection must exceed. auto is the one with the best F1, which the weights hold.
         iou: The overlap above which NMS suppresses a box.
+        classes: The only classes to report, by name or by number.
+        agnostic_nms: Let a box suppress those of other classes too.
         max_detections: The most objects in one image (no limit).
         batch: Images in a batch (by the device and the size).
         device: cpu, cuda, or a GPU's number.
@@ -149,7 +170,17 @@ def predict(
         raise DetlabError(f"{place} holds a dataset's images, which the output would join. Give an --out elsewhere.")
     started, items = time.time(), find_items(source)
     predictor = Predictor(
-        weights, imgsz=imgsz, conf=conf, iou=iou, max_detections=max_detections, batch=batch, device=device, amp=amp
+        weights,
+        imgsz=imgsz,
+        tile=tile,
+        conf=conf,
+        iou=iou,
+        classes=classes,
+        agnostic_nms=agnostic_nms,
+        max_detections=max_detections,
+        batch=batch,
+        device=device,
+        amp=amp,
     )
     folder = new_folder("predict") if out is True else Path(out) if out else None
     kept, unreadable, total = [], [], count_frames(items)
@@ -170,7 +201,8 @@ def predict(
         frames, signals = frames_of(items, skip, pixel_range), []
         if folder:
             settings = {"weights": weights, "weights_checksum": zlib.crc32(Path(weights).read_bytes())}
-            settings |= {"imgsz": predictor.imgsz, **predictor.thresholds.model_dump()}
+            settings |= {"imgsz": predictor.imgsz, "tile": getattr(predictor.network, "tile", None)}
+            settings |= predictor.thresholds.model_dump(mode="json")
             writer = PredictionWriter(folder, settings | {"pictures": pictures, "save_conf": save_conf}, resume=resume)
             items, last_video = _without_earlier(items, writer, count)
             signals = stack.enter_context(noted_signals())

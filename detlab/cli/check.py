@@ -19,6 +19,7 @@ def check(
     *,
     data: Path,
     imgsz: Annotated[int, Parameter(alias=("--img", "--img-size"))] = 640,
+    tile: int | None = None,
     save_coco: Path | None = None,
     save_yaml: Path | None = None,
     out: Path | None = None,
@@ -30,6 +31,7 @@ def check(
     Args:
         data: A dataset folder or a dataset YAML.
         imgsz: The training resolution, at which box sizes are given.
+        tile: The side of the crops to train on, or 0 for whole images (as training would choose).
         save_coco: A folder for train.json, val.json and test.json: the data as understood, in original pixels.
         save_yaml: A file for the layout that was found, as a dataset YAML that opens to the same data.
         out: A folder for a sheet of labelled samples from each split.
@@ -43,7 +45,7 @@ def check(
 
         data = download_dataset(download, data)
     result = common.run(
-        lambda: inspect_data(data, imgsz=imgsz, save_coco=save_coco, save_yaml=save_yaml, out=out), _show
+        lambda: inspect_data(data, imgsz=imgsz, tile=tile, save_coco=save_coco, save_yaml=save_yaml, out=out), _show
     )
     if result.stops_training:
         raise refusal([problem for problem in result.problems if problem.stops], most=None)
@@ -82,7 +84,7 @@ def _show_tables(result: "Inspection") -> None:
         classes.add_row(name, *(f"{summary.class_boxes[label]:,}" for summary in summaries))
     if len(result.classes) > MOST_CLASSES:
         classes.add_row(f"... --json gives all {len(result.classes):,}")
-    sizes = table(f"Box size at --imgsz {result.imgsz}", *result.splits)
+    sizes = table(f"Box size at --imgsz {result.imgsz}" + (", in tiles" if result.tile else ""), *result.splits)
     for band, side in SIZE_BANDS.items():
         sizes.add_row(f"{band}, from {side}×{side}", *(f"{summary.box_sizes[band]:,}" for summary in summaries))
     output.print("", totals, "", classes, "", sizes, "")

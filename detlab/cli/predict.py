@@ -16,13 +16,15 @@ MOST_CLASSES = 20
 def predict(
     *,
     source: Annotated[list[Path], Parameter(consume_multiple=True)],
+    classes: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     no_pictures: Annotated[bool, Parameter(help="Write no annotated pictures or videos.")] = False,
     common: Common = COMMON,
     **options: Any,
 ) -> int:
     def work() -> dict[str, Any]:
         out = options.pop("out", None) or True
-        result = prediction.predict(source=source, out=out, pictures=not no_pictures, keep=common.json, **options)
+        options.update(source=source, classes=classes, pictures=not no_pictures, keep=common.json)
+        result = prediction.predict(out=out, **options)
         return vars(result) | {"predictions": [each.record() for each in result.predictions]}
 
     if unreadable := common.run(work, print_result)["unreadable"]:

@@ -21,7 +21,8 @@ from detlab.data.readers.layout import Layout
 from detlab.data.readers.naming import SPLITS
 from detlab.data.readers.reading import DataReading, printable
 from detlab.data.readers.tree import read_start
-from detlab.data.visibility import LostBoxes
+from detlab.data.tiles import checked_tile
+from detlab.data.visibility import LostBoxes, box_scales, describe_tiles, fitting_tile
 from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute, atomic, write_json
@@ -50,6 +51,7 @@ class Inspection:
     layout: dict[str, dict[str, list[str]]]  # each split's `sources`, `labels` and `class_files`, from the root
     classes: list[str]
     imgsz: int
+    tile: int  # the side of the tiles that training would cut, or 0
     pixel_range: PixelRange | None  # that training would find, if the images have more than 8 bits
     splits: dict[str, SplitSummary]  # those that the data has, without the images that have faults
     problems: list[Problem]
@@ -63,6 +65,7 @@ def inspect_data(
     source: Path,
     *,
     imgsz: int = 640,
+    tile: int | None = None,
     save_coco: Path | None = None,
     save_yaml: Path | None = None,
     out: Path | None = None,
@@ -71,6 +74,7 @@ def inspect_data(
 
     `save_coco` is a folder for each split as COCO JSON, and `out` one for a sheet of each split's labelled samples.
     `save_yaml` is a file for the layout, as a dataset YAML that opens to the same data.
+    Without a `tile`, it is the one that training would choose.
     """
     if imgsz < 1:
         raise DetlabError(f"--imgsz is {imgsz}. Give the long side of a training image, in pixels.")
@@ -82,7 +86,11 @@ def inspect_data(
         for problem in (*_absences(reading), *reading.problems)
     ]
     counts = reading.counts
-    if "train" in reading.splits and (lost := LostBoxes(reading.splits["train"], imgsz)).count:
+    train = reading.splits.get("train")
+    if tile is None:
+        tile = fitting_tile(train, imgsz) if train else 0
+    notes = reading.notes + ([describe_tiles(tile, imgsz)] if checked_tile(tile) else [])
+    if train and (lost := LostBoxes(train, imgsz, tile)).count:
         problems.append(Problem("too_small_boxes", printable(reading.root), None, lost.message, "train", lost.are_most))
         counts = counts | {"too_small_boxes": lost.count}
     first = next(iter(reading.splits), None)
@@ -104,12 +112,13 @@ def inspect_data(
         },
         classes=next((list(dataset.classes) for dataset in reading.splits.values()), []),
         imgsz=imgsz,
+        tile=tile,
         pixel_range=pixel_range,
-        splits={split: _summarise(dataset, imgsz) for split, dataset in reading.splits.items()},
+        splits={split: _summarise(dataset, imgsz, tile) for split, dataset in reading.splits.items()},
         problems=sorted(problems, key=lambda problem: not problem.stops),
         stops_training=any(problem.stops for problem in problems),
         counts=counts,
-        notes=reading.notes + ([describe(pixel_range)] if pixel_range else []),
+        notes=notes + ([describe(pixel_range)] if pixel_range else []),
         written=written,
     )
 
@@ -153,9 +162,9 @@ def _save_yaml(reading: DataReading, path: Path) -> Path:
     return path
 
 
-def _summarise(dataset: Dataset, imgsz: int) -> SplitSummary:
-    counts, scales = np.diff(dataset.offsets), imgsz / dataset.sizes.max(axis=1)
-    sides = np.sqrt((dataset.boxes[:, 2:] - dataset.boxes[:, :2]).prod(axis=1)) * scales[dataset.box_images]
+def _summarise(dataset: Dataset, imgsz: int, tile: int) -> SplitSummary:
+    counts, scales = np.diff(dataset.offsets), box_scales(dataset, imgsz, tile)
+    sides = np.sqrt((dataset.boxes[:, 2:] - dataset.boxes[:, :2]).prod(axis=1)) * scales
     bands = np.histogram(sides, [*SIZE_BANDS.values(), np.inf])[0]
     return SplitSummary(
         images=len(dataset),

@@ -15,8 +15,9 @@ from torch import Tensor
 from detlab.cfg.settings import Augment
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
-from detlab.data.pool import NO_IMAGE, Pool, Sample, pool_bytes, read_sample
+from detlab.data.pool import NO_IMAGE, Pool, Sample, pool_bytes
 from detlab.data.render import MixUp, Sampling, colour_table, draw_colours, render
+from detlab.data.sampler import Sampler
 from detlab.data.scenes import SceneDraws, draw_scenes, scene_targets
 from detlab.utils.compiling import Compiled
 from detlab.utils.devices import cache_budget, on_copy_stream, upload
@@ -55,6 +56,7 @@ class Loader:
     A dataset that fits stays on the device. A larger one is decoded a block ahead. The batches are the same.
 
     Args:
+        tile, balance: What an epoch is made of, as in `Sampler`. A tile then counts as an image.
         rows: This rank's rows of each batch. Of a block, only the images that they show are decoded.
         stream_blocks: Decode a block at a time even if all would fit, so that no wait is long.
         decode_on_device: Decode JPEG files there, and not on the host's `workers` threads.
@@ -70,6 +72,8 @@ class Loader:
         seed: int,
         device: torch.device,
         workers: int,
+        tile: int = 0,
+        balance: float = 0,
         rows: slice = ALL_ROWS,
         dtype: torch.dtype = torch.float32,
         compiled: bool = False,
@@ -78,17 +82,19 @@ class Loader:
     ) -> None:
         self.dataset, self.augment, self.batch_size, self.seed = dataset, augment.at_strength(), batch, seed
         self.device, self.workers, self.rows, self.dtype = device, workers, rows, dtype
-        self.batches = math.ceil(len(dataset) / batch)  # in an epoch; the last is filled up from the first
+        self.sampler = sampler = Sampler(dataset, tile, balance)
+        self.batches = math.ceil(sampler.per_epoch / batch)  # in an epoch; the last is filled up from the first
         self.waited = 0.0  # seconds that the device stood idle while images were decoded
 
         block_batches = max(BLOCK_IMAGES * min(640 / imgsz, 1) ** 2 / batch, 1)
         self._blocks = max(round(self.batches / block_batches), 1)  # in an epoch
         self._block_starts = np.arange(self._blocks + 1) * self.batches // self._blocks
         self._extra = ExtraTransforms(augment.albumentations) if augment.albumentations else None
-        self._decode_on_device = decode_on_device and not self._extra
-        self._resident = fits_device(len(dataset), imgsz, device) and not self._extra
+        self._decode_on_device = decode_on_device and not (self._extra or tile)
+        self._resident = fits_device(len(sampler), imgsz, device) and not self._extra
         self._resident &= not (stream_blocks and self._blocks > 1)
-        host_bytes = 3 * dataset.sizes.prod(axis=1).sum() if self._extra else pool_bytes(len(dataset), imgsz)
+        sides = sampler.windows[:, 2:] - sampler.windows[:, :2]
+        host_bytes = 3 * sides.prod(axis=1).sum() if self._extra else pool_bytes(len(sampler), imgsz)
         self._host_keeps = host_bytes <= cache_budget(torch.device("cpu")) and not self._resident
         self._render = Compiled(render, "Augmentation") if compiled else render
         self._pools: dict[_PoolKey, Future[Pool]] = {}
@@ -96,6 +102,7 @@ class Loader:
         self._queued: torch.cuda.Event | None = None
         self._order = functools.lru_cache(2)(self._order_of)
         self._reader = functools.lru_cache(1)(self._reader_at)
+        self._decode = functools.lru_cache(workers + 1)(sampler.decode)  # the images that are being cut into tiles
 
     def batch(self, step: int, size: int, *, mosaic: bool = True) -> Batch:
         """Return the batch of a step at `size` pixels. Without `mosaic` there is no MixUp either."""
@@ -144,7 +151,7 @@ class Loader:
         return _BatchDraws(scenes[rows], colours[rows], (others[rows], shares[rows]))
 
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
-        order = generator(self.seed, "order", epoch).permutation(len(self.dataset))
+        order = self.sampler.order(generator(self.seed, "order", epoch), self._block_starts[1:-1] * self.batch_size)
         return np.resize(order, self.batches * self.batch_size)
 
     def _block_of(self, step: int) -> int:
@@ -176,7 +183,7 @@ class Loader:
         return self._ahead.submit(on_copy_stream(functools.partial(self._fill, key), self.device))
 
     def _fill(self, key: _PoolKey) -> Pool:
-        images = np.arange(len(self.dataset)) if self._resident else self._images_shown(key)
+        images = np.arange(len(self.sampler)) if self._resident else self._images_shown(key)
         if self._decode_on_device:
             return Pool.from_jpegs(images, self.dataset, key.size, self.device)
         epoch, read = key.block // self._blocks, self._reader(None if self._extra else key.size)
@@ -186,7 +193,9 @@ class Loader:
                 return read(image)
             return self._extra(read(image), key.size, derive_seed(self.seed, "extra", epoch, image))
 
-        return Pool.from_host(images, transformed, key.size, self.device, self.workers)
+        pool = Pool.from_host(images, transformed, key.size, self.device, self.workers, self.sampler.images[images])
+        self._decode.cache_clear()
+        return pool
 
     def _images_shown(self, key: _PoolKey) -> NDArray[np.int64]:
         batches = [self._draw(step, key.size, key.mosaic) for step in self._steps_of(key.block)]
@@ -194,5 +203,5 @@ class Loader:
         return np.setdiff1d(np.concatenate([each.images for each in scenes]), [NO_IMAGE])
 
     def _reader_at(self, size: int | None) -> Callable[[int], Sample]:
-        read = functools.partial(read_sample, self.dataset, size=size)
+        read = functools.partial(self.sampler.read, size=size, decode=self._decode)
         return functools.cache(read) if self._host_keeps else read

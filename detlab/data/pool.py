@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -37,6 +37,13 @@ def read_sample(dataset: Dataset, image: int, size: int | None) -> Sample:
     return Sample(pixels, *_boxes_at(dataset, image, pixels.shape[1::-1]))
 
 
+def boxes_of(dataset: Dataset, image: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Return the boxes and labels of an image that are trained on."""
+    rows = np.arange(dataset.offsets[image], dataset.offsets[image + 1])
+    rows = rows[~dataset.crowd[rows]]
+    return dataset.boxes[rows], dataset.labels[rows]
+
+
 def pool_bytes(images: int, size: int) -> int:
     return (images + 1) * (size + MARGIN) ** 2 * 3
 
@@ -45,7 +52,7 @@ def pool_bytes(images: int, size: int) -> int:
 class Pool:
     """N images, each at the top left of a grey square of side P, after one blank square."""
 
-    images: NDArray[np.int64]  # [N] their indices in the dataset, in rising order
+    images: NDArray[np.int64]  # [N] their indices in the sampler, in rising order
     pixels: Tensor  # [N + 1, P, P, 3]
     sizes: NDArray[np.int64]  # [N + 1, 2] width and height
     offsets: NDArray[np.int64]  # [N + 2] slot i owns the boxes offsets[i]:offsets[i + 1]
@@ -54,9 +61,18 @@ class Pool:
 
     @classmethod
     def from_host(
-        cls, images: NDArray[np.int64], read: Callable[[int], Sample], size: int, device: torch.device, workers: int
+        cls,
+        images: NDArray[np.int64],
+        read: Callable[[int], Sample],
+        size: int,
+        device: torch.device,
+        workers: int,
+        files: NDArray[np.int64] | None = None,
     ) -> Self:
-        """Decode on the host's threads, and start one copy to the device on the current stream."""
+        """Decode on the host's threads, and start one copy to the device on the current stream.
+
+        `files` [N] tells which images are cut from the same file. One thread reads those in a row.
+        """
         side, pinned = size + MARGIN, device.type == "cuda" and pool_bytes(len(images), size) <= MOST_PINNED_BYTES
         pixels = torch.empty((len(images) + 1, side, side, 3), dtype=torch.uint8, pin_memory=pinned)
         squares, sizes = pixels.numpy(), np.zeros((len(images) + 1, 2), np.int64)
@@ -69,8 +85,9 @@ class Pool:
             squares[slot, :height, width:] = squares[slot, height:] = GREY
             return boxes, labels
 
+        runs = np.split(np.arange(1, len(images) + 1), np.flatnonzero(np.diff(images if files is None else files)) + 1)
         with ThreadPoolExecutor(max(workers, 1)) as threads:
-            annotations = list(threads.map(place, range(1, len(images) + 1)))
+            annotations = list(chain.from_iterable(threads.map(lambda slots: list(map(place, slots)), runs)))
         return cls._of(images, pixels.to(device, non_blocking=True), sizes, annotations)
 
     @classmethod
@@ -112,9 +129,8 @@ class Pool:
 
 def _boxes_at(dataset: Dataset, image: int, size: tuple[int, ...]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Return the boxes and labels to train on, for the image resized to this width and height."""
-    rows = np.arange(dataset.offsets[image], dataset.offsets[image + 1])
-    rows = rows[~dataset.crowd[rows]]
-    return dataset.boxes[rows] * np.tile(size / dataset.sizes[image], 2), dataset.labels[rows]
+    boxes, labels = boxes_of(dataset, image)
+    return boxes * np.tile(size / dataset.sizes[image], 2), labels
 
 
 def _decode(

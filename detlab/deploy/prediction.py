@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.deploy.sources import Frame, Item, count_frames
-from detlab.evaluation.inference import Network, detect
+from detlab.evaluation.inference import Network, detect, reading_size
 from detlab.evaluation.postprocess import Found, Thresholds
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
@@ -75,7 +75,7 @@ def predictions(
     results = detect(
         network,
         frames,
-        lambda frame: frame.picture(imgsz),
+        lambda frame: frame.picture(reading_size(network, imgsz)),
         thresholds,
         count=count,
         imgsz=imgsz,

@@ -51,8 +51,9 @@ class PredictionWriter:
                 raise DetlabError(
                     f"{folder} already holds {name}, and is never overwritten. Give another --out{other}."
                 )
-        for key, value in (stored or {}).items():
-            if key != "weights" and value != settings.get(key):  # they may have moved; their checksum tells
+        for key, value in (dict.fromkeys(settings) | stored if stored else {}).items():
+            # The weights may have moved, and their checksum tells. A setting that is not stored was off.
+            if key != "weights" and (value or None) != (settings.get(key) or None):
                 raise DetlabError(f"{folder} was begun with {key} {value}, not {settings.get(key)}. Give the same.")
 
     def earlier(self) -> Iterator[Prediction]:

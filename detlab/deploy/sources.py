@@ -1,5 +1,6 @@
 """Users' images and videos, as one stream of frames that are decoded only when they are wanted."""
 
+import glob
 import io
 import os
 import subprocess
@@ -33,6 +34,7 @@ from detlab.data.images import (
 )
 from detlab.data.pixel_range import FULL, PixelRange, to_8_bits
 from detlab.data.readers.tree import Tree
+from detlab.data.sampler import Sampler
 from detlab.evaluation.inference import Picture
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_bytes
@@ -82,9 +84,10 @@ class Frame:
     rate: float = DEFAULT_RATE  # and its frames a second
     pixel_range: PixelRange | None = None  # by which `file` is read
 
-    def picture(self, imgsz: int) -> Picture:
+    def picture(self, imgsz: int | None) -> Picture:
         if self.pixels is not None:
-            return Picture(fit_image(self.pixels, imgsz), (self.pixels.shape[1], self.pixels.shape[0]))
+            height, width, _ = self.pixels.shape
+            return Picture(fit_image(self.pixels, imgsz) if imgsz else self.pixels, (width, height))
         assert self.file
         try:
             return read_picture(self.file, imgsz, self.pixel_range)
@@ -101,7 +104,7 @@ class Frame:
         return read_image(self.file, None, self.pixel_range)
 
 
-def read_picture(path: Path, imgsz: int, pixel_range: PixelRange | None = None) -> Picture:
+def read_picture(path: Path, imgsz: int | None, pixel_range: PixelRange | None = None) -> Picture:
     """Read an image file at the inference size, exactly as `val` does."""
     pixels = read_image(path, imgsz, pixel_range)
     try:
@@ -115,6 +118,14 @@ def read_picture(path: Path, imgsz: int, pixel_range: PixelRange | None = None) 
 def some_files(dataset: Dataset, count: int) -> list[Path]:
     """Choose images from all over a dataset, the same ones every time."""
     return [dataset.path(image) for image in generator("some files").permutation(len(dataset))[:count]]
+
+
+def some_pictures(dataset: Dataset, count: int, imgsz: int, tile: int | None) -> Iterator[Picture]:
+    """Read images or tiles from all over a dataset, as training draws them, and the same ones every time."""
+    sampler = Sampler(dataset, tile or 0)
+    for sample in sampler.order(generator("some files"), np.zeros(0, int))[:count]:
+        window = sampler.windows[sample]
+        yield Picture(sampler.read(sample, imgsz).image, tuple(window[2:] - window[:2]))
 
 
 def find_items(source: Source) -> Iterable[Item]:
@@ -190,7 +201,7 @@ def _values_of(image: Image.Image) -> NDArray[Any]:
 
 
 def _contents(source: Source) -> Iterator[tuple[Path | NDArray[Any], Path | None]]:
-    """Yield each file with its place below the folder that was named, or pixels."""
+    """Yield each file with its place below the folder that was named or that a glob starts in, or pixels."""
     if isinstance(source, str | os.PathLike):
         yield from _files(Path(source))
     elif isinstance(source, Image.Image):
@@ -210,21 +221,29 @@ def _contents(source: Source) -> Iterator[tuple[Path | NDArray[Any], Path | None
 
 
 def _files(path: Path) -> list[tuple[Path, Path]]:
+    """List a file, a folder or a glob. What exists under a name is never taken for a pattern."""
     if os.path.isfile(path):  # noqa: PTH113 (this one is False for a name that the system refuses)
         return [(path, Path(path.name))]
-    if not os.path.isdir(path):  # noqa: PTH112
-        raise DetlabError(f"{path}: no such file or folder. Give an image, a video, or a folder of them.")
-    tree, top = Tree(), path.resolve()
-    places = sorted(
-        Path(folder).relative_to(top) / name
-        for folder in tree.walk(top.as_posix())
-        for name in tree.names(folder, *SUFFIXES)
-    )
+    top = next((folder for folder in (path, *path.parents) if os.path.isdir(folder)), path)  # noqa: PTH112
+    pattern = str(path.relative_to(top))
+    if top == path and os.path.isdir(top):  # noqa: PTH112
+        places = _media_in(top)
+    elif glob.escape(pattern) != pattern:
+        matches = [Path(match) for match in glob.iglob(pattern, root_dir=top, recursive=True)]  # noqa: PTH207
+        places = {match for match in matches if match.suffix.lower() in SUFFIXES and (top / match).is_file()}
+        places |= {match / place for match in matches if (top / match).is_dir() for place in _media_in(top / match)}
+    else:
+        raise DetlabError(f"{path}: no such file or folder. Give an image, a video, a folder of them, or a glob.")
     if not places:
-        raise DetlabError(
-            f"{path} holds no image or video. Looked for {', '.join(sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES))}."
-        )
-    return [(path / place, place) for place in places]
+        suffixes = ", ".join(sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES))
+        raise DetlabError(f"{path} {'holds' if top == path else 'matches'} no image or video. Looked for {suffixes}.")
+    return [(top / place, place) for place in sorted(places)]
+
+
+def _media_in(folder: Path) -> set[Path]:
+    tree, top = Tree(), folder.resolve()
+    inner = tree.walk(top.as_posix())
+    return {Path(each).relative_to(top) / name for each in inner for name in tree.names(each, *SUFFIXES)}
 
 
 def _as_values(image: NDArray[Any] | torch.Tensor) -> NDArray[Any]:

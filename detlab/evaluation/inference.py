@@ -10,9 +10,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ from torch import Tensor
 
 from detlab.data.pixel_range import PixelRange
 from detlab.data.pool import GREY
-from detlab.evaluation.postprocess import Found, Thresholds, load_nms, select
+from detlab.data.tiles import Pyramid, checked_tile, cut
+from detlab.evaluation.postprocess import Found, Thresholds, load_nms, merge_tiles, select
 from detlab.models.accelerated import AcceleratedDetector, above
 from detlab.models.detector import Detector
 from detlab.utils.devices import PRECISIONS, exact_fp32
@@ -30,6 +31,7 @@ from detlab.utils.errors import DetlabError
 Job = TypeVar("Job")
 MOST_RUNNERS = 8  # on a CPU; more would wait for Python's lock
 MOST_PIXELS = MOST_RUNNERS * 640**2  # in all of their batches together, which bounds the memory
+LARGE_IMAGES_AHEAD = 4  # that are decoded at their own size while an earlier one's tiles run
 # cuDNN takes far longer to plan for a new shape than to run it. So a batch on a GPU is filled up to the full size,
 # which leaves one plan for each shape, and one that holds less than this share of it runs on PyTorch's own kernels.
 LEAST_SHARE_FOR_CUDNN = 0.25
@@ -42,6 +44,8 @@ class Network(Protocol):
     classes: int
     class_names: tuple[str, ...] | None
     imgsz: int | None  # that it was trained at
+    tile: int | None  # the side of the tiles that it takes, in an image's own pixels
+    confidence: float | None  # the threshold with the best F1 on its validation images
     pixel_range: PixelRange | None
     nms_free: bool
     device: torch.device
@@ -59,7 +63,7 @@ class TorchNetwork:
         self.model = AcceleratedDetector(model, device, PRECISIONS[precision])
         self.classes, self.class_names, self.imgsz = model.spec.classes, model.class_names, model.imgsz
         self.nms_free, self.device, self.stride = model.head.nms_free, device, model.stride
-        self.pixel_range = model.pixel_range
+        self.pixel_range, self.tile, self.confidence = model.pixel_range, model.tile, model.confidence
 
     def padded_size(self, width: int, height: int) -> tuple[int, int]:
         return width + -width % self.stride, height + -height % self.stride
@@ -69,8 +73,15 @@ class TorchNetwork:
 
 
 class Picture(NamedTuple):
-    pixels: NDArray[np.uint8]  # [H, W, 3] RGB, with the long side at the inference size
+    pixels: NDArray[np.uint8]  # [H, W, 3] RGB, with the long side at the `reading_size`
     original_size: tuple[int, int]  # width and height
+
+
+class _Tile(NamedTuple):
+    job: Any
+    picture: Picture  # the whole image
+    pyramid: Pyramid
+    window: NDArray[np.int64]
 
 
 @dataclass(eq=False)
@@ -83,6 +94,17 @@ class _Batch:
 def default_batch(device: torch.device, imgsz: int) -> int:
     """The number of images that fills a GPU, or that stays in a CPU's cache."""
     return min(max((32 if device.type == "cuda" else 1) * 640**2 // imgsz**2, 1), 128)
+
+
+def set_tile(network: Network, tile: int | None) -> None:
+    """Have a network take the user's `tile` in place of its own, if one is given. With 0 it takes whole images."""
+    if tile is not None:
+        network.tile = checked_tile(tile) or None
+
+
+def reading_size(network: Network, imgsz: int) -> int | None:
+    """Return the long side at which `detect` wants its pictures: None, for their own, if it cuts them into tiles."""
+    return None if getattr(network, "tile", None) else imgsz
 
 
 def letterbox(
@@ -110,7 +132,45 @@ def detect(
 
     A picture waits for others of its shape for at most `window` batches. `count` is about the number of jobs, or
     None for a live source, which is read only two batches ahead. No batch, and so no result, depends on timing.
+    If the network has a `tile`, each picture is cut into tiles, whose detections are merged.
     """
+    run = functools.partial(_detect_whole, network, imgsz=imgsz, batch=batch, workers=workers, window=window)
+    if reading_size(network, imgsz):
+        yield from run(jobs, read, thresholds, count=count, on_error=on_error)
+        return
+
+    def tiles() -> Iterator[_Tile]:
+        for job, picture in _read_ahead(decoders, jobs, read, LARGE_IMAGES_AHEAD if count else 0, on_error):
+            pyramid = Pyramid(*picture.original_size, network.tile or 0)
+            yield from (_Tile(job, picture, pyramid, window) for window in pyramid.windows)
+
+    def read_tile(tile: _Tile) -> Picture:
+        return Picture(cut(tile.picture.pixels, tile.window, imgsz), tuple(tile.window[2:] - tile.window[:2]))
+
+    with naming_memory_errors(network.device), ExitStack() as stack:
+        decoders, parts = ThreadPoolExecutor(workers), []
+        stack.callback(decoders.shutdown, cancel_futures=True)
+        results = run(tiles(), read_tile, thresholds, count=count and count * batch * MOST_RUNNERS)
+        for tile, _, found in stack.enter_context(closing(results)):
+            parts.append(found)
+            if len(parts) == len(tile.pyramid.windows):
+                yield tile.job, tile.picture.original_size, merge_tiles(tile.pyramid, parts, thresholds)
+                parts.clear()
+
+
+def _detect_whole(
+    network: Network,
+    jobs: Iterable[Job],
+    read: Callable[[Job], Picture],
+    thresholds: Thresholds,
+    *,
+    count: int | None,
+    imgsz: int,
+    batch: int,
+    workers: int,
+    window: int,
+    on_error: Callable[[DetlabError], None] | None = None,
+) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
     live = count is None
     batch = min(batch, count or batch)
     gpu, filling = network.device.type == "cuda", dict[tuple[int, int], _Batch]()
@@ -131,12 +191,7 @@ def detect(
                 running.popleft()
 
     def grouped() -> Iterator[tuple[Job, tuple[int, int], _Batch, int]]:
-        readings = ((job, decoders.submit(read, job)) for job in jobs)
-        for job, reading in _ahead(readings, batch if live else max(2 * batch, 2 * workers)):
-            if on_error and isinstance(error := reading.exception(), DetlabError):
-                on_error(error)
-                continue
-            picture = reading.result()
+        for job, picture in _read_ahead(decoders, jobs, read, batch if live else 2 * max(batch, workers), on_error):
             size = network.padded_size(*picture.pixels.shape[1::-1])
             group = filling.setdefault(size, _Batch(size))
             group.pictures.append(picture)
@@ -239,7 +294,7 @@ def _run(
             candidates = network.model.candidates(images, thresholds.conf)
         else:
             candidates = above(*network(images), thresholds.conf)
-        selected = select(candidates, count, thresholds, suppress=not network.nms_free)
+        selected = select(candidates, count, thresholds, suppress=thresholds.agnostic_nms or not network.nms_free)
     for found, corner, (fitted, original) in zip(selected, corners, sizes, strict=True):
         points = found.boxes.reshape(-1, 2, 2)
         points[:] = ((points - corner) * (original / fitted)).clip(0, original)
@@ -258,6 +313,20 @@ def _paste(pictures: Sequence[Picture], size: tuple[int, int], *, pinned: bool) 
 
 def _as_images(canvases: Tensor, device: torch.device) -> Tensor:
     return canvases.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(255)
+
+
+def _read_ahead(
+    decoders: Executor,
+    jobs: Iterable[Job],
+    read: Callable[[Job], Picture],
+    count: int,
+    on_error: Callable[[DetlabError], None] | None,
+) -> Iterator[tuple[Job, Picture]]:
+    for job, reading in _ahead(((job, decoders.submit(read, job)) for job in jobs), count):
+        if on_error and isinstance(error := reading.exception(), DetlabError):
+            on_error(error)
+        else:
+            yield job, reading.result()
 
 
 def _ahead(items: Iterable[Job], count: int) -> Iterator[Job]:

@@ -1,7 +1,7 @@
 """From a batch's candidates to each image's detections. All of it runs on the device that holds the candidates."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
@@ -16,11 +16,13 @@ from pydantic import Field
 from torch import Tensor
 
 from detlab.cfg.schema import Schema
+from detlab.data.tiles import Pyramid
 from detlab.models.accelerated import Candidates
 
 MOST_CANDIDATES = 30_000  # that NMS looks at in an image, unless `max_detections` calls for more
 # The boxes in one call of NMS. Its work grows with their square, but on a GPU each call also waits for the device.
 NMS_CHUNK = {"cpu": 256, "cuda": 8192}
+SAME_OBJECT = 0.5  # the IoU above which the boxes of two tiles show one object
 
 
 class Thresholds(Schema):
@@ -32,6 +34,10 @@ class Thresholds(Schema):
     """The most detections in one image. None keeps them all."""
     multi_label: bool = True
     """Whether one box may be reported for several classes."""
+    classes: tuple[int, ...] | None = None
+    """The only classes that are reported."""
+    agnostic_nms: bool = False
+    """Whether a box also suppresses those of other classes."""
 
 
 class Found(NamedTuple):
@@ -55,7 +61,8 @@ def select(candidates: Candidates, images: int, thresholds: Thresholds, *, suppr
     # A box is only ever suppressed by a better one, so once an image's best few leave enough, the rest cannot matter.
     looked_at, rows = 3 * most, (rank < (3 * most if suppress else most)).nonzero()[:, 0]
     while suppress and len(rows):
-        kept.index_fill_(0, rows[_survivors(boxes[rows], owners[rows] * classes + labels[rows], thresholds.iou)], True)
+        groups = owners[rows] if thresholds.agnostic_nms else owners[rows] * classes + labels[rows]
+        kept.index_fill_(0, rows[_survivors(boxes[rows], groups, thresholds.iou)], True)
         counts = owners.new_zeros(images).index_add_(0, owners, kept.long())
         unfinished = torch.zeros_like(counts).index_add_(0, owners, ((rank >= looked_at) & (rank < limit)).long())
         looked_at = min(3 * looked_at, limit)
@@ -70,6 +77,33 @@ def select(candidates: Candidates, images: int, thresholds: Thresholds, *, suppr
     return [Found(part[:, :4].copy(), part[:, 4].copy(), part[:, 5].astype(np.int64)) for part in parts]
 
 
+def merge_tiles(pyramid: Pyramid, parts: Sequence[Found], thresholds: Thresholds) -> Found:
+    """Join the detections of each of an image's windows, which are in that window's pixels.
+
+    A box that its window cuts is left to another window. A box suppresses only those of other windows, so that what
+    NMS or an NMS-free head has kept side by side stays.
+    """
+    windows = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
+    boxes, scores, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
+    boxes += np.tile(pyramid.windows[windows, :2], 2)
+    left_over = pyramid.answers_for(windows, boxes)
+    groups = np.zeros_like(labels) if thresholds.agnostic_nms else labels
+    areas, centres = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1), boxes[:, ::2].mean(axis=1)
+    by_centre = centres.argsort()
+    reach = np.searchsorted(centres[by_centre], boxes[:, ::2])  # above an IoU of a half, a box holds the other's centre
+
+    kept: list[int] = []
+    for row in np.argsort(-scores, kind="stable"):
+        if left_over[row] and len(kept) != thresholds.max_detections:
+            kept.append(row)
+            near = by_centre[slice(*reach[row])]
+            near = near[(groups[near] == groups[row]) & (windows[near] != windows[row])]
+            sides = np.minimum(boxes[near, 2:], boxes[row, 2:]) - np.maximum(boxes[near, :2], boxes[row, :2])
+            shared = sides.clip(min=0).prod(axis=1)
+            left_over[near[shared > SAME_OBJECT * (areas[near] + areas[row] - shared)]] = False
+    return Found(boxes[kept], scores[kept], labels[kept])
+
+
 def _ranked(candidates: Candidates, thresholds: Thresholds) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The image, box, score and class of each finite box and class above `conf`: image by image, best first."""
     owners, boxes, scores = candidates
@@ -79,6 +113,9 @@ def _ranked(candidates: Candidates, thresholds: Thresholds) -> tuple[Tensor, Ten
     else:
         rows = finite.nonzero()[:, 0]
         labels = scores.argmax(dim=1)[rows]
+    if thresholds.classes is not None:
+        wanted = torch.isin(labels, labels.new_tensor(thresholds.classes))
+        rows, labels = rows[wanted], labels[wanted]
     order = scores[rows, labels].argsort(descending=True, stable=True)
     order = order[owners[rows[order]].argsort(stable=True)]
     rows, labels = rows[order], labels[order]

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 
 import numpy as np
@@ -11,18 +12,21 @@ from numpy.typing import NDArray
 from detlab.data.dataset import Dataset
 from detlab.data.images import fitted_size, read_image
 from detlab.data.pool import pool_bytes
-from detlab.evaluation.inference import Network, Picture, default_batch, detect
+from detlab.evaluation.inference import Network, Picture, default_batch, detect, reading_size
 from detlab.evaluation.postprocess import Found, Thresholds
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.utils import ranks
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import cache_budget
-from detlab.utils.errors import DetlabError
+from detlab.utils.errors import DetlabError, suggest
 
 
 class Validator:
-    """Runs networks over a split. With `keep`, decoded images stay in memory for the next call, if they fit."""
+    """Runs networks over a split. With `keep`, decoded images stay in memory for the next call, if they fit.
+
+    Images that a network takes as tiles are too large to keep.
+    """
 
     def __init__(
         self,
@@ -46,13 +50,14 @@ class Validator:
         """Detect the objects in every image. Several ranks share out the batches, and each gets all the results."""
         labels = match_classes(network, self.dataset)
         batch = batch or default_batch(network.device, self.imgsz)
-        batches = self._batches(network, batch)[ranks.mine()]
+        whole = reading_size(network, self.imgsz)
+        batches = self._batches(network, batch if whole else 1)[ranks.mine()]
         images = [image for group in batches for image in group]
         found: dict[int, Found] = {}
         results = detect(
             network,
             images,
-            self._picture,
+            self._picture if whole else functools.partial(_read_picture, self.dataset, None),
             self.thresholds,
             count=len(images),
             imgsz=self.imgsz,
@@ -101,7 +106,29 @@ def match_classes(network: Network, dataset: Dataset) -> NDArray[np.int64]:
     return labels
 
 
-def _read_picture(dataset: Dataset, imgsz: int, image: int) -> Picture:
+def chosen_classes(network: Network, classes: str | int | Iterable[str | int]) -> tuple[int, ...]:
+    """Return the network's numbers for classes that are given by name or by number. A text may list several."""
+    names = network.class_names or ()
+
+    def numbers(word: str | int) -> list[int]:
+        text = str(word)
+        for spelt in (str, _plain) if isinstance(word, str) else ():
+            if named := [label for label, name in enumerate(names) if spelt(name) == spelt(text)]:
+                return named
+        if "," in text:
+            return [label for part in text.split(",") if part.strip() for label in numbers(part)]
+        if (number := text.strip()) in map(str, range(network.classes)):
+            return [int(number)]
+        known = f"Its classes are numbered from 0 to {network.classes - 1}. {suggest(text, names)}"
+        raise DetlabError(f"--classes: the model has no class '{text}'. {known}".strip())
+
+    words = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+    if not (chosen := {label for word in words for label in numbers(word)}):
+        raise DetlabError("--classes is empty. Name a class, or leave it out to find them all.")
+    return tuple(sorted(chosen))
+
+
+def _read_picture(dataset: Dataset, imgsz: int | None, image: int) -> Picture:
     width, height = dataset.sizes[image].tolist()
     return Picture(read_image(dataset.path(image), imgsz, dataset.pixel_range), (width, height))
 

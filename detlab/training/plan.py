@@ -18,6 +18,7 @@ from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.images import find_range
 from detlab.data.pixel_range import FULL, PixelRange, describe
 from detlab.data.readers import VERSION, Data, read_data
+from detlab.data.sampler import Sampler
 from detlab.data.visibility import box_sides
 from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
@@ -27,7 +28,7 @@ from detlab.models.weights import load_weights
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.optimizers import OPTIMIZERS
 from detlab.training.plugins import plugins_of
-from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
+from detlab.training.resolve import DEFAULT_MODEL, choose_tile, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
 from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
 from detlab.utils.console import log
@@ -112,7 +113,7 @@ def make_plan(
         data = data.with_range(model.pixel_range)
     model.head.loss(settings.loss)  # which raises if the head has none
     imgsz = model.imgsz or DEFAULT_IMGSZ
-    phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
+    phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz, model.tile or 0))
     resolved = resolve(settings, model, data, device, phases, remote)
     digests = {name: file_digests(split.paths()) for name, split in data.splits.items()}
     seen = trained_on(settings.weights) if settings.weights else None
@@ -149,6 +150,8 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         fitting = max(math.ceil(imgsz / model.stride), 2) * model.stride
         raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({model.stride}). Try {fitting}.")
     model.imgsz = imgsz
+    tile = choose_tile(settings, train, imgsz, source if swapping else None)
+    model.tile = tile or None
     if source:
         log.info(f"Starting from {settings.weights}.")
         if reset := transfer(source, model):
@@ -156,7 +159,8 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         if source.site_activations() != model.site_activations() and not swapping:
             log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
     else:
-        model.head.adapt(box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
+        images = Sampler(train, tile).per_epoch
+        model.head.adapt(box_sides(train, imgsz, tile), train.labels[~train.crowd], images, imgsz, settings.priors)
 
     parameters = dict(model.named_parameters())
     weightless = {f"model.{index}" for index, layer in enumerate(model.model) if not list(layer.parameters())}

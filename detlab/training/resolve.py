@@ -11,12 +11,15 @@ from loky import cpu_count
 from detlab.cfg.settings import Augment, ResolvedSettings, Settings
 from detlab.cfg.shipped import shipped
 from detlab.cfg.units import seconds
+from detlab.data.balance import USUAL_BALANCE, rare_classes
 from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.loader import fits_device
 from detlab.data.mirroring import why_not_to_flip
 from detlab.data.readers import Data
-from detlab.data.visibility import LostBoxes, box_sides
+from detlab.data.sampler import Sampler
+from detlab.data.tiles import checked_tile
+from detlab.data.visibility import LEAST_GAIN, LostBoxes, box_sides, describe_tiles, fitting_tile, lower_quartile
 from detlab.models.detector import Detector
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
 from detlab.training.schedule import Phase, scaled_to_length
@@ -45,8 +48,10 @@ def resolve(
     """Replace each `auto`, and make paths absolute, so that the settings repeat the run from anywhere."""
     train, imgsz, amp = data.splits["train"], phases[-1].size, choose_precision(settings.amp, device)
     image_bytes = bytes_per_image(model, imgsz, amp)
-    batch = _choose_batch(settings, image_bytes, len(train), device, remote)
-    batches_per_epoch = math.ceil(len(train) / batch)
+    tile = model.tile or 0
+    images = Sampler(train, tile).per_epoch
+    batch = _choose_batch(settings, image_bytes, images, device, remote)
+    batches_per_epoch = math.ceil(images / batch)
     epochs = None if settings.steps or settings.time else settings.epochs or DEFAULT_EPOCHS
     if settings.time:
         total_steps = math.ceil(seconds(settings.time) * STEPS_A_SECOND[device.type])
@@ -54,18 +59,19 @@ def resolve(
         total_steps = settings.steps or (epochs or 0) * batches_per_epoch
 
     on_gpu = device.type == "cuda"
+    gpu_decodes = on_gpu and not tile and _host_decodes_too_slowly(images, imgsz, image_bytes, device)
     automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
         "imgsz": imgsz,
-        "tile": 0,
-        "balance": 0.0,
+        "tile": tile,
+        "balance": _balance_for(train) if settings.balance == "auto" else None,
         "batch": batch,
         "amp": amp,
         "device": device.type,
         "compile": False,
-        "decoder": "gpu" if on_gpu and _host_decodes_too_slowly(len(train), imgsz, image_bytes, device) else "cpu",
+        "decoder": "gpu" if gpu_decodes else "cpu",
         "threads": min(torch.get_num_threads(), free_cores()) if settings.threads == "auto" else None,
         "workers": THREADS,
-        "val_every": math.ceil(10 * len(data.splits["val"]) / len(train)),
+        "val_every": math.ceil(10 * len(Sampler(data.splits["val"], tile)) / images),
     }
     model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
     values: dict[str, Any] = {
@@ -105,11 +111,33 @@ def _host_decodes_too_slowly(images: int, imgsz: int, image_bytes: int, device: 
     return not fits_device(images, imgsz, device) and wanted > decoded and has_jpeg_engine(device)
 
 
+def choose_tile(settings: Settings, train: Dataset, imgsz: int, original: Detector | None) -> int:
+    """Return the side of the run's tiles, or 0. A swap keeps that of its `original`."""
+    if settings.tile != "auto":
+        tile = checked_tile(settings.tile)
+    elif original:
+        tile = original.tile or 0
+    elif (tile := fitting_tile(train, imgsz)) and _zoom(settings, train) >= LEAST_GAIN:
+        tile = 0  # the user's own transforms crop
+    if tile:
+        log.info(describe_tiles(tile, imgsz))
+    return tile
+
+
 def lost_boxes(settings: ResolvedSettings, train: Dataset) -> LostBoxes:
-    lost = LostBoxes(train, settings.imgsz)
-    if lost.count and settings.augment.albumentations:
-        return LostBoxes(train, settings.imgsz, ExtraTransforms(settings.augment.albumentations).zoom(train))
-    return lost
+    lost = LostBoxes(train, settings.imgsz, settings.tile)
+    return LostBoxes(train, settings.imgsz, zoom=_zoom(settings, train)) if lost.count and not settings.tile else lost
+
+
+def _zoom(settings: Settings, train: Dataset) -> float:
+    return ExtraTransforms(settings.augment.albumentations).zoom(train) if settings.augment.albumentations else 1
+
+
+def _balance_for(train: Dataset) -> float:
+    if not (rare := rare_classes(train)):
+        return 0.0
+    log.info(f"Images of rare classes ({', '.join(rare)}) are drawn more often. --set balance=0 draws all alike.")
+    return USUAL_BALANCE
 
 
 def _without_harmful_flips(augment: Augment, given: Settings, train: Dataset) -> Augment:
@@ -132,11 +160,9 @@ def _choose_batch(settings: Settings, image_bytes: int, images: int, device: tor
     return batch
 
 
-def least_size(train: Dataset, imgsz: int) -> float:
+def least_size(train: Dataset, imgsz: int, tile: int = 0) -> float:
     """Return the image size below which too many objects get too small to learn from."""
-    sides, labels = box_sides(train, imgsz), train.labels[~train.crowd]
-    weight = 1 / np.bincount(labels)[labels]  # each class counts alike, as in mAP
-    small = np.quantile(np.sqrt(sides.prod(axis=1)), 0.25, weights=weight, method="inverted_cdf")
+    small = lower_quartile(train, np.sqrt(box_sides(train, imgsz, tile).prod(axis=1)))
     return max(LEAST_OBJECT_SIDE / small * imgsz, LEAST_SIZE)
 
 
