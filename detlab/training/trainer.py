@@ -75,6 +75,8 @@ class Trainer:
             seed=settings.seed,
             device=plan.device,
             workers=settings.workers,
+            tile=settings.tile,
+            balance=settings.balance,
             rows=ranks.mine(),
             dtype=PRECISIONS[settings.amp if self.on_gpu else "off"],
             compiled=settings.compile,
