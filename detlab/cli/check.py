@@ -18,7 +18,7 @@ LAYOUT_WORDS = {"sources": "", "labels": "labels in ", "class_files": "classes f
 def check(
     *,
     data: Path,
-    imgsz: Annotated[int, Parameter(alias=("--img", "--img-size"))] = 640,
+    imgsz: Annotated[int | None, Parameter(alias=("--img", "--img-size"))] = None,
     tile: int | None = None,
     save_coco: Path | None = None,
     save_yaml: Path | None = None,
@@ -30,7 +30,7 @@ def check(
 
     Args:
         data: A dataset folder or a dataset YAML.
-        imgsz: The training resolution, at which box sizes are given.
+        imgsz: The training resolution, at which box sizes are given (as training would choose, usually 640).
         tile: The side of the crops to train on, or 0 for whole images (as training would choose).
         save_coco: A folder for train.json, val.json and test.json: the data as understood, in original pixels.
         save_yaml: A file for the layout that was found, as a dataset YAML that opens to the same data.

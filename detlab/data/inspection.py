@@ -22,7 +22,7 @@ from detlab.data.readers.naming import SPLITS
 from detlab.data.readers.reading import DataReading, printable
 from detlab.data.readers.tree import read_start
 from detlab.data.tiles import checked_tile
-from detlab.data.visibility import LostBoxes, box_scales, describe_tiles, fitting_tile
+from detlab.data.visibility import USUAL_IMGSZ, LostBoxes, box_scales, describe_tiles, fitting_imgsz, fitting_tile
 from detlab.utils.drawing import TILE_SIDE, Tile, save_sheet
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import absolute, atomic, write_json
@@ -64,7 +64,7 @@ class Inspection:
 def inspect_data(
     source: Path,
     *,
-    imgsz: int = 640,
+    imgsz: int | None = None,
     tile: int | None = None,
     save_coco: Path | None = None,
     save_yaml: Path | None = None,
@@ -74,9 +74,9 @@ def inspect_data(
 
     `save_coco` is a folder for each split as COCO JSON, and `out` one for a sheet of each split's labelled samples.
     `save_yaml` is a file for the layout, as a dataset YAML that opens to the same data.
-    Without a `tile`, it is the one that training would choose.
+    `imgsz` and `tile` default to what training from scratch would choose.
     """
-    if imgsz < 1:
+    if imgsz is not None and imgsz < 1:
         raise DetlabError(f"--imgsz is {imgsz}. Give the long side of a training image, in pixels.")
     layout = find_layout(Path(source))
     reading = DataReading(layout, SPLITS)
@@ -87,6 +87,7 @@ def inspect_data(
     ]
     counts = reading.counts
     train = reading.splits.get("train")
+    imgsz = imgsz or (fitting_imgsz(train) if train and tile is None else USUAL_IMGSZ)
     if tile is None:
         tile = fitting_tile(train, imgsz) if train else 0
     notes = reading.notes + ([describe_tiles(tile, imgsz)] if checked_tile(tile) else [])

@@ -12,12 +12,14 @@ from detlab.data.images import read_image
 from detlab.data.pool import Sample, boxes_of, read_sample
 from detlab.data.tiles import Pyramid, cut
 from detlab.data.visibility import still_visible
+from detlab.utils.seeding import generator
 
 BACKGROUNDS = 0.5  # tiles without an object in an epoch, for each tile with one
+MOST_BACKGROUNDS = 25  # in the whole run, likewise. A hundred epochs draw each twice, and more would only take memory.
 
 
 class Sampler:
-    """The N samples that a run can draw: a dataset's images or, with `tile`, all their windows.
+    """The N samples that a run can draw: a dataset's images or, with `tile`, windows on them.
 
     An epoch has a draw for each image. With tiles, it has one for each tile that answers for an object, and some for
     the other tiles. `balance` shifts the draws towards rare classes, and keeps their number.
@@ -26,12 +28,16 @@ class Sampler:
     def __init__(self, dataset: Dataset, tile: int = 0, balance: float = 0) -> None:
         self.dataset, self.tile, self.balance = dataset, tile, balance
         repeats = np.where(dataset.crowd, 0, rarities(dataset)[dataset.labels] ** balance if balance else 1.0)
-        self.images, self.windows, weights = _tiles(dataset, tile, repeats) if tile else _whole(dataset, repeats)
-        with_objects = np.count_nonzero(weights)
-        others = len(weights) - with_objects
-        backgrounds = min(round(BACKGROUNDS * with_objects), others) if tile and with_objects else others
-        self.per_epoch = with_objects + backgrounds
-        self._weights = np.where(weights, weights, backgrounds / max(others, 1))
+        images, windows, weights = _tiles(dataset, tile, repeats) if tile else _whole(dataset, repeats)
+        with_objects, others = np.flatnonzero(weights), np.flatnonzero(weights == 0)
+        backgrounds = len(others)  # in an epoch
+        if tile and len(with_objects):
+            backgrounds = min(round(BACKGROUNDS * len(with_objects)), backgrounds)
+            others = generator("backgrounds").permutation(others)[: MOST_BACKGROUNDS * len(with_objects)]
+        weights[others] = backgrounds / max(len(others), 1)
+        kept = np.union1d(with_objects, others)
+        self.images, self.windows, self._weights = images[kept], windows[kept], weights[kept]
+        self.per_epoch = len(with_objects) + backgrounds
 
     def __len__(self) -> int:
         return len(self.images)

@@ -17,7 +17,7 @@ LEAST_TILE = 32
 GROWTH = 4  # of the windows' side, from one level to the next
 # These are shares of a window's side.
 OVERLAP = 0.2  # the least, between neighbours
-EDGE = 0.02  # a box that comes this near to an edge inside the image counts as cut
+EDGE = 0.03  # a box that comes this near to an edge inside the image counts as cut
 ALWAYS_WHOLE = OVERLAP - 2 * EDGE  # a box up to this long is whole in some window of the level
 LEFT_TO_FINER = 0.1  # a coarser level leaves boxes up to this long to the level below it
 
@@ -53,6 +53,11 @@ class Pyramid:
         bounds = self._bounds[windows]
         whole = (boxes[:, :2] >= bounds[..., :2]).all(axis=-1) & (boxes[:, 2:] <= bounds[..., 2:]).all(axis=-1)
         return whole & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) > self._shortest[windows])
+
+
+def count_windows(sizes: NDArray[np.int64], tile: int) -> int:
+    """Count the pictures that a network takes for images of these `sizes` [N, 2]."""
+    return sum(len(Pyramid(width, height, tile).windows) for width, height in sizes.tolist()) if tile else len(sizes)
 
 
 def window_sides(lengths: NDArray[np.float64], tile: int) -> NDArray[np.float64]:

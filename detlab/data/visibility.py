@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.data.dataset import Dataset
-from detlab.data.tiles import LEAST_TILE, window_sides
+from detlab.data.tiles import ALWAYS_WHOLE, LEAST_TILE, window_sides
 
 LEAST_SIDE = 2  # pixels that a box's longer side must exceed, and so must any side that was cut
 LEAST_AREA = 0.1  # the share of a box that must be in the picture
 
 # Objects are small if a quarter of them are shorter than this at the usual size, or at a larger `imgsz`.
 SMALL_LENGTH, USUAL_IMGSZ = 10, 640
-TILED_LENGTH = 16  # pixels that a tile gives the objects at that quartile, if they have as many
-ENLARGED_LENGTH, MOST_ZOOM = 8, 2  # those that have fewer than the finest stride are enlarged towards it
+TILED_LENGTH, MOST_ZOOM = 16, 2  # the pixels that a tile gives that quartile, and how far it may enlarge it
 LEAST_GAIN = 1.5  # in the objects' size, for which tiles are worth their cost
 
 
@@ -56,9 +55,19 @@ def fitting_tile(dataset: Dataset, imgsz: int) -> int:
     if quartile * max(USUAL_IMGSZ / imgsz, 1) >= SMALL_LENGTH and np.median(lengths) > LEAST_SIDE:
         return 0
     own = lower_quartile(dataset, lengths / box_scales(dataset, imgsz)[~dataset.crowd])  # in the images' pixels
-    zoom = min(TILED_LENGTH / own, max(ENLARGED_LENGTH / own, 1), MOST_ZOOM)
+    zoom = min(TILED_LENGTH / own, MOST_ZOOM)
     tile = max(round(imgsz / zoom / LEAST_TILE), 1) * LEAST_TILE
     return tile if own * imgsz / tile >= LEAST_GAIN * quartile else 0
+
+
+def fitting_imgsz(dataset: Dataset) -> int:
+    """Return the usual size, or half of it for tiles whose objects are nearly all small.
+
+    A tile of half the side shows such objects just as well, and a step takes a quarter of the time.
+    """
+    half, lengths = USUAL_IMGSZ // 2, (dataset.boxes[:, 2:] - dataset.boxes[:, :2]).max(axis=1)
+    tile = fitting_tile(dataset, USUAL_IMGSZ) and fitting_tile(dataset, half)
+    return half if tile and np.quantile(lengths, 0.95) <= ALWAYS_WHOLE * tile else USUAL_IMGSZ
 
 
 def describe_tiles(tile: int, imgsz: int) -> str:

@@ -116,9 +116,9 @@ def chosen_classes(network: Network, classes: str | int | Iterable[str | int]) -
             if named := [label for label, name in enumerate(names) if spelt(name) == spelt(text)]:
                 return named
         if "," in text:
-            return [label for part in text.split(",") if part.strip() for label in numbers(part)]
-        if (number := text.strip()) in map(str, range(network.classes)):
-            return [int(number)]
+            return [label for part in text.split(",") if part.strip() for label in numbers(part.strip())]
+        if text in map(str, range(network.classes)):
+            return [int(text)]
         known = f"Its classes are numbered from 0 to {network.classes - 1}. {suggest(text, names)}"
         raise DetlabError(f"--classes: the model has no class '{text}'. {known}".strip())
 

@@ -19,7 +19,7 @@ from detlab.data.images import find_range
 from detlab.data.pixel_range import FULL, PixelRange, describe
 from detlab.data.readers import VERSION, Data, read_data
 from detlab.data.sampler import Sampler
-from detlab.data.visibility import box_sides
+from detlab.data.visibility import box_sides, fitting_imgsz
 from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
@@ -145,7 +145,9 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
     model = Detector(spec.changed(act=settings.act, classes=None if swapping else len(train.classes)), settings.seed)
     model.class_names = source.class_names if source and swapping else train.classes if train.named else None
 
-    imgsz = (source and source.imgsz) or DEFAULT_IMGSZ if settings.imgsz == "auto" else settings.imgsz
+    may_tile = settings.tile == "auto" and not (swapping or settings.augment.albumentations)
+    usual = fitting_imgsz(train) if may_tile else DEFAULT_IMGSZ
+    imgsz = (source and source.imgsz) or usual if settings.imgsz == "auto" else settings.imgsz
     if imgsz % model.stride or imgsz < 2 * model.stride:
         fitting = max(math.ceil(imgsz / model.stride), 2) * model.stride
         raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({model.stride}). Try {fitting}.")

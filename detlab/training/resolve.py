@@ -18,7 +18,7 @@ from detlab.data.loader import fits_device
 from detlab.data.mirroring import why_not_to_flip
 from detlab.data.readers import Data
 from detlab.data.sampler import Sampler
-from detlab.data.tiles import checked_tile
+from detlab.data.tiles import checked_tile, count_windows
 from detlab.data.visibility import LEAST_GAIN, LostBoxes, box_sides, describe_tiles, fitting_tile, lower_quartile
 from detlab.models.detector import Detector
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
@@ -71,7 +71,7 @@ def resolve(
         "decoder": "gpu" if gpu_decodes else "cpu",
         "threads": min(torch.get_num_threads(), free_cores()) if settings.threads == "auto" else None,
         "workers": THREADS,
-        "val_every": math.ceil(10 * len(Sampler(data.splits["val"], tile)) / images),
+        "val_every": math.ceil(10 * count_windows(data.splits["val"].sizes, tile) / images),
     }
     model_name = settings.model or (None if settings.weights else DEFAULT_MODEL)
     values: dict[str, Any] = {

@@ -97,15 +97,42 @@ def test_boxes_that_are_too_small_are_counted(tiny, tmp_path, capsys):
 
 def test_a_run_that_would_lose_most_boxes_does_not_start_unless_it_crops(tiny, tmp_path):
     data = write_marks(tmp_path / "data", [SQUARE[:6, :6]], (256, 256), count=8)
-    assert inspect_data(data, imgsz=64).stops_training and not inspect_data(data, imgsz=192).stops_training
+    assert inspect_data(data, imgsz=64, tile=0).stops_training
+    assert not inspect_data(data, imgsz=192, tile=0).stops_training
     for transforms in [], [{"Blur": {}}]:
         with pytest.raises(DetlabError, match=r"8 of the 8 training boxes.*Give --imgsz 192"):
-            detlab.train(**tiny | {"data": data}, augment={"albumentations": transforms}, out=tmp_path / "run")
+            detlab.train(
+                **tiny | {"data": data, "tile": 0}, augment={"albumentations": transforms}, out=tmp_path / "run"
+            )
     assert not (tmp_path / "run/config.yaml").exists()
     crop = {"albumentations": [{"RandomCrop": {"height": 128, "width": 128}}]}
-    assert (
-        "too_small_boxes" not in detlab.train(**tiny | {"data": data}, augment=crop, out=tmp_path / "run").data_counts
-    )
+    result = detlab.train(**tiny | {"data": data}, augment=crop, out=tmp_path / "run")
+    assert "too_small_boxes" not in result.data_counts and detlab.load(result.weights).tile is None
+
+
+def test_small_objects_are_tiled_and_the_weights_record_it(tiny, tmp_path, stop_after):
+    data = write_marks(tmp_path / "data", [SQUARE[:3, :3]], (128, 40), count=8)
+    report, options = inspect_data(data, imgsz=64), tiny | {"data": data}
+    assert report.tile == 32 and not report.problems
+    whole = detlab.train(**options, out=tmp_path / "whole")
+    assert detlab.load(whole.weights).tile == 32 and "too_small_boxes" not in whole.data_counts
+
+    tuning = load_settings(tiny | {"weights": whole.weights, "model": None, "act": "relu"})
+    assert make_plan(tuning).model.tile is None and make_plan(tuning, swapping=True).model.tile == 32
+
+    stop_after(2)
+    with pytest.raises(StoppedError):
+        detlab.train(**options, out=tmp_path / "stopped")
+    resumed = detlab.train(resume=True, out=tmp_path / "stopped")
+    assert resumed.weights.read_bytes() == whole.weights.read_bytes()
+
+
+@pytest.mark.slow
+def test_tiny_objects_in_large_images_are_learnt(tiny, tmp_path):
+    data = write_marks(tmp_path / "data", [SQUARE[:8, :8]], (640, 480))
+    result = detlab.train(**tiny | {"data": data, "epochs": 60}, out=tmp_path / "run")
+    assert result.metrics["AP50"] > 0.9
+    assert detlab.val(result.weights, data).metrics == pytest.approx(result.metrics, abs=0.01)
 
 
 def test_weights_record_the_size_that_they_were_last_trained_at(tiny, tmp_path, stop_after):
