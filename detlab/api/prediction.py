@@ -200,7 +200,10 @@ def predict(
     with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
         frames, signals = frames_of(items, skip, pixel_range), []
         if folder:
-            settings = {"weights": weights, "weights_checksum": zlib.crc32(Path(weights).read_bytes())}
+            settings: dict[str, object] = {
+                "weights": weights,
+                "weights_checksum": zlib.crc32(Path(weights).read_bytes()),
+            }
             settings |= {"imgsz": predictor.imgsz, "tile": getattr(predictor.network, "tile", None)}
             settings |= predictor.thresholds.model_dump(mode="json")
             writer = PredictionWriter(folder, settings | {"pictures": pictures, "save_conf": save_conf}, resume=resume)

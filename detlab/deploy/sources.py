@@ -222,6 +222,8 @@ def _contents(source: Source) -> Iterator[tuple[Path | NDArray[Any], Path | None
 
 def _files(path: Path) -> list[tuple[Path, Path]]:
     """List a file, a folder or a glob. What exists under a name is never taken for a pattern."""
+    if not os.path.lexists(path):  # a shell leaves the ~ of a quoted glob
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 (this one never raises)
     if os.path.isfile(path):  # noqa: PTH113 (this one is False for a name that the system refuses)
         return [(path, Path(path.name))]
     top = next((folder for folder in (path, *path.parents) if os.path.isdir(folder)), path)  # noqa: PTH112

@@ -142,7 +142,7 @@ def detect(
     def tiles() -> Iterator[_Tile]:
         for job, picture in _read_ahead(decoders, jobs, read, LARGE_IMAGES_AHEAD if count else 0, on_error):
             pyramid = Pyramid(*picture.original_size, network.tile or 0)
-            yield from (_Tile(job, picture, pyramid, window) for window in pyramid.windows)
+            yield from (_Tile(job, picture, pyramid, each) for each in pyramid.windows)
 
     def read_tile(tile: _Tile) -> Picture:
         return Picture(cut(tile.picture.pixels, tile.window, imgsz), tuple(tile.window[2:] - tile.window[:2]))
@@ -150,7 +150,8 @@ def detect(
     with naming_memory_errors(network.device), ExitStack() as stack:
         decoders, parts = ThreadPoolExecutor(workers), []
         stack.callback(decoders.shutdown, cancel_futures=True)
-        results = run(tiles(), read_tile, thresholds, count=count and count * batch * MOST_RUNNERS)
+        many = count and batch * MOST_RUNNERS  # even one image has tiles for every runner
+        results = run(tiles(), read_tile, thresholds, count=many)
         for tile, _, found in stack.enter_context(closing(results)):
             parts.append(found)
             if len(parts) == len(tile.pyramid.windows):

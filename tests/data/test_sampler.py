@@ -20,6 +20,7 @@ from detlab.data.readers import read_data
 from detlab.data.sampler import Sampler
 from detlab.data.tiles import Pyramid
 from detlab.data.visibility import LostBoxes, fitting_imgsz, fitting_tile
+from detlab.deploy.sources import some_pictures
 
 NO_BLOCKS = np.zeros(0, int)
 STILL = Augment(mosaic=0, scale=0, translate=0, flip_horizontal=0, hue=0, saturation=0, value=0)
@@ -132,6 +133,13 @@ def test_balance_draws_a_rare_class_more_often_in_an_epoch_of_the_same_length(ba
     assert len(order) == 65 and abs((order == 0).sum() - draws) < 1
     assert rare_classes(dataset) == ["1"] and not rare_classes(dataset.select(np.arange(20)))
     assert not rare_classes(replace(dataset, crowd=dataset.labels == 1))
+
+
+def test_pictures_for_calibration_are_tiles_if_the_network_takes_tiles(large):
+    assert {picture.original_size for picture in some_pictures(large, 9, 32, None)} == set(map(tuple, large.sizes))
+    tiles = list(some_pictures(large, 9, 32, 64))
+    assert len(tiles) == 9 and (64, 64) in {picture.original_size for picture in tiles}
+    assert {max(picture.pixels.shape) for picture in tiles} == {32}
 
 
 def test_a_plain_epoch_is_a_permutation(large):
