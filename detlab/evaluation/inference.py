@@ -126,52 +126,23 @@ def detect(
     batch: int,
     workers: int,
     window: int = 1,
+    whole: bool = False,
     on_error: Callable[[DetlabError], None] | None = None,
 ) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
     """Yield each job with its image's size and detections, in order. An unreadable one goes to `on_error`, if any.
 
     A picture waits for others of its shape for at most `window` batches. `count` is about the number of jobs, or
     None for a live source, which is read only two batches ahead. No batch, and so no result, depends on timing.
-    If the network has a `tile`, each picture is cut into tiles, whose detections are merged.
+    If the network has a `tile`, each picture is cut into tiles, unless it is to be taken `whole`.
     """
-    run = functools.partial(_detect_whole, network, imgsz=imgsz, batch=batch, workers=workers, window=window)
-    if reading_size(network, imgsz):
-        yield from run(jobs, read, thresholds, count=count, on_error=on_error)
+    if not (whole or reading_size(network, imgsz)):
+        many = count and batch * MOST_RUNNERS  # even one image has tiles for every runner
+        options: dict[str, Any] = {"count": many, "imgsz": imgsz, "batch": batch, "workers": workers, "window": window}
+        with naming_memory_errors(network.device), ThreadPoolExecutor(workers) as decoders:
+            pictures = _read_ahead(decoders, jobs, read, LARGE_IMAGES_AHEAD if count else 0, on_error)
+            yield from _detect_in_tiles(network, pictures, thresholds, **options)
         return
 
-    def tiles() -> Iterator[_Tile]:
-        for job, picture in _read_ahead(decoders, jobs, read, LARGE_IMAGES_AHEAD if count else 0, on_error):
-            pyramid = Pyramid(*picture.original_size, network.tile or 0)
-            yield from (_Tile(job, picture, pyramid, each) for each in pyramid.windows)
-
-    def read_tile(tile: _Tile) -> Picture:
-        return Picture(cut(tile.picture.pixels, tile.window, imgsz), tuple(tile.window[2:] - tile.window[:2]))
-
-    with naming_memory_errors(network.device), ExitStack() as stack:
-        decoders, parts = ThreadPoolExecutor(workers), []
-        stack.callback(decoders.shutdown, cancel_futures=True)
-        many = count and batch * MOST_RUNNERS  # even one image has tiles for every runner
-        results = run(tiles(), read_tile, thresholds, count=many)
-        for tile, _, found in stack.enter_context(closing(results)):
-            parts.append(found)
-            if len(parts) == len(tile.pyramid.windows):
-                yield tile.job, tile.picture.original_size, merge_tiles(tile.pyramid, parts, thresholds)
-                parts.clear()
-
-
-def _detect_whole(
-    network: Network,
-    jobs: Iterable[Job],
-    read: Callable[[Job], Picture],
-    thresholds: Thresholds,
-    *,
-    count: int | None,
-    imgsz: int,
-    batch: int,
-    workers: int,
-    window: int,
-    on_error: Callable[[DetlabError], None] | None = None,
-) -> Generator[tuple[Job, tuple[int, int], Found], None, None]:
     live = count is None
     batch = min(batch, count or batch)
     gpu, filling = network.device.type == "cuda", dict[tuple[int, int], _Batch]()
@@ -215,6 +186,28 @@ def _detect_whole(
         for job, size, group, row in _ahead(started(), 0 if live else 2 * runners * batch):
             assert group.found
             yield job, size, group.found.result()[row]
+
+
+def _detect_in_tiles(
+    network: Network, pictures: Iterable[tuple[Job, Picture]], thresholds: Thresholds, imgsz: int, **options: Any
+) -> Iterator[tuple[Job, tuple[int, int], Found]]:
+    """Run `detect`, with these `options`, on every window of each picture, and merge each picture's detections."""
+
+    def tiles() -> Iterator[_Tile]:
+        for job, picture in pictures:
+            pyramid = Pyramid(*picture.original_size, network.tile or 0)
+            yield from (_Tile(job, picture, pyramid, window) for window in pyramid.windows)
+
+    def read(tile: _Tile) -> Picture:
+        return Picture(cut(tile.picture.pixels, tile.window, imgsz), tuple(tile.window[2:] - tile.window[:2]))
+
+    parts = []
+    with closing(detect(network, tiles(), read, thresholds, imgsz=imgsz, whole=True, **options)) as results:
+        for tile, _, found in results:
+            parts.append(found)
+            if len(parts) == len(tile.pyramid.windows):
+                yield tile.job, tile.picture.original_size, merge_tiles(tile.pyramid, parts, thresholds)
+                parts.clear()
 
 
 @functools.cache
