@@ -3,13 +3,14 @@
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.data.problems import Finding, Problem
+from detlab.data.problems import Finding
+from detlab.utils.errors import suggest
 
 Id = int | str
 NO_BOX = "outlines no object. Draw a box or a polygon, if it should be detected."
@@ -26,7 +27,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Objects:
-    """M objects in N images, as written."""
+    """M objects in N images, as written, and sorted by image."""
 
     images: NDArray[np.integer]  # [M] which image each is in
     places: NDArray[np.integer]  # [M] line, or position in a list
@@ -65,8 +66,9 @@ class Collector:
             self.add(image, place, label, [*np.min(points, axis=0), *np.max(points, axis=0)])
 
     def objects(self) -> Objects:
-        images, places, labels, crowd = np.asarray(self._whole).reshape(-1, 4).T
-        boxes, areas = np.asarray(self._boxes).reshape(-1, 4), np.asarray(self._areas)
+        order = np.argsort(self._whole[::4], kind="stable")
+        images, places, labels, crowd = np.reshape(self._whole, (-1, 4))[order].T
+        boxes, areas = np.reshape(self._boxes, (-1, 4))[order], np.take(self._areas, order)
         return Objects(images, places, labels, list(self._written), boxes, areas, crowd > 0, self.sizes, self.faults)
 
 
@@ -75,20 +77,24 @@ class Annotations:
     """One split of N images."""
 
     images: list[str]  # their paths, or their names as an annotation file writes them
-    image_ids: Sequence[Id]
-    sources: list[str]  # [N] the file that annotates each image; empty where it is missing
     objects: Objects
-    classes: Sequence[tuple[Id, str]]  # each with the data's own id
-    meanings: Sequence[int | str]  # for each of `objects.written`, its index in `classes`, or why it has none
+    classes: list[tuple[Id, str]]  # each with the data's own id
+    meanings: list[int | str]  # for each of `objects.written`, its index in `classes`, or why it has none
+    image_ids: list[Id] | None = None  # where the format has its own
     named: bool = True
     fractions: bool = False  # the boxes are fractions of the image, not pixels
     inclusive: bool = False  # both bounds are pixels of the box, so equal bounds make it one pixel wide
     difficult: bool = False  # as in `Dataset`
     item: str = ""  # how to name an object's place where that is not a line, as in "annotations[{}]"
-    findings: list[Finding] = field(default_factory=list)
 
-    def about(self, row: int, kind: str, cause: str) -> Finding:
-        """A finding about one object."""
-        image, place = int(self.objects.images[row]), int(self.objects.places[row])
-        line, cause = (None, f"{self.item.format(place)}: {cause}") if self.item else (place, cause)
-        return Finding(image, Problem(kind, self.sources[image], line, cause))
+    @classmethod
+    def by_name(cls, images: list[str], objects: Objects, names: Sequence[str], **options: Any) -> Self:
+        """The annotations of a format whose objects give their classes by name. The classes' ids count from 1."""
+        index = {name: position for position, name in enumerate(names)}
+        unknown = "'{}' is not in the dataset's list of classes. {}"
+        meanings = [index[n] if n in index else unknown.format(n, suggest(n, names)) for n in objects.written]
+        return cls(images, objects, list(enumerate(names, start=1)), meanings, **options)
+
+    @property
+    def faults(self) -> list[Finding]:
+        return self.objects.faults

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress, count
 
@@ -13,7 +13,7 @@ from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.dataset import Dataset
 from detlab.data.problems import Problem
 from detlab.data.readers.tree import Tree, read_lines
-from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.errors import DetlabError
 
 MAX_CLASSES = 100_000
 COMMENT = re.compile(r"#[\s#]|(//+|;+|%+|--)\s|/\*.*\*/$|<!--.*-->$")
@@ -63,13 +63,6 @@ def require_distinct(classes: Mapping[int, str], file: str, hint: str = "") -> N
     for key, name in classes.items():
         if (first := ids.setdefault(name, key)) != key:
             raise DetlabError(f"{file}: classes {first} and {key} are both named '{name}'. Name them apart.{hint}")
-
-
-def meanings_by_name(written: Iterable[str], names: Sequence[str]) -> list[int | str]:
-    """For each written name, its index among `names`, or why it has none."""
-    index = {name: position for position, name in enumerate(names)}
-    unknown = "'{}' is not in the dataset's list of classes. {}"
-    return [index[name] if name in index else unknown.format(name, suggest(name, names)) for name in written]
 
 
 def share_classes(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:

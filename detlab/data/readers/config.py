@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
+from posixpath import basename, dirname
 from typing import Any
 
 import yaml
@@ -14,7 +15,7 @@ import yaml
 from detlab.cfg.yaml_files import MAX_BYTES, read_yaml
 from detlab.data.readers.classes import MAX_CLASSES, class_name, read_class_file, require_distinct
 from detlab.data.readers.naming import SPLITS, named_split, split_of
-from detlab.data.readers.tree import Move, Tree, as_posix, base_name, join, parent, read_lines, read_start, stem, suffix
+from detlab.data.readers.tree import Move, Tree, as_posix, join, read_lines, read_start, stem, suffix
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import write_bytes
 
@@ -55,7 +56,7 @@ def find_config(folder: str, tree: Tree) -> Config:
     contents = {file: _content(file) for file in files}
     found = [file for file in files if _is_usual(file) or {"train", "names"} & contents[file].keys()]
     if any(contents[file] != contents[found[0]] for file in found):
-        names = ", ".join(map(base_name, found))
+        names = ", ".join(map(basename, found))
         raise DetlabError(f"{folder}: holds several dataset configs ({names}). Give one of them to --data.")
     return read_config(found[0], tree) if found else Config(folder)
 
@@ -71,9 +72,9 @@ def read_config(file: str, tree: Tree) -> Config:
             entries[split] = [paths.follow(split, entry) for entry in _as_list(content[split])]
         except DetlabError as error:
             broken[split] = str(error)
-    root, options = tree.find(parent(file), paths.base), {key: content[key] for key in OPTIONS if key in content}
+    root, options = tree.find(dirname(file), paths.base), {key: content[key] for key in OPTIONS if key in content}
     names = _names(file, content, paths)
-    return Config(root or parent(file), file, entries, broken, names, options, notes=paths.notes, moves=paths.moves)
+    return Config(root or dirname(file), file, entries, broken, names, options, notes=paths.notes, moves=paths.moves)
 
 
 def save_config(path: Path, content: Mapping[str, Any]) -> None:
@@ -87,7 +88,7 @@ def save_config(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _is_usual(file: str) -> bool:
-    return stem(base_name(file)).lower() in ("data", "dataset")
+    return stem(file).lower() in ("data", "dataset")
 
 
 def _heading(text: bytes) -> bytes:
@@ -121,7 +122,7 @@ class _Paths:
     """Follows a config's paths, which were often written on another computer."""
 
     def __init__(self, file: str, content: Mapping[str, Any], tree: Tree) -> None:
-        self.file, self.folder, self.tree, self.notes, self.base = file, parent(file), tree, list[str](), "."
+        self.file, self.folder, self.tree, self.notes, self.base = file, dirname(file), tree, list[str](), "."
         self.moves = set[Move]()
         self.base = self._written("path", content.get("path", "."))
         entries = [entry for split in SPLITS for entry in _as_list(content.get(split, [])) if isinstance(entry, str)]
@@ -165,7 +166,7 @@ class _Paths:
             starts = starts[:1] if parts[0] == ".." else []
         places = {"/".join(parts[:at]) + "/": self.tree.find(self.folder, "/".join(parts[at:])) for at in starts}
         if not exact and not any(places.values()) and self.base != ".":
-            exact = self.tree.find(parent(self.folder), written)  # YOLOv5 counts `path` from above its configs
+            exact = self.tree.find(dirname(self.folder), written)  # YOLOv5 counts `path` from above its configs
         distinct = {os.path.realpath(place): (root, place) for root, place in (places | {"": exact}).items() if place}
         return dict(distinct.values())
 

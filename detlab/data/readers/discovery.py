@@ -10,45 +10,34 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import product
 from pathlib import Path
+from posixpath import basename, dirname, isfile
 
 from detlab.cfg.shipped import shipped
-from detlab.data.readers import foreign
 from detlab.data.readers.config import CONFIG_SUFFIXES, Config, config_files, find_config, read_config
+from detlab.data.readers.foreign import FOREIGN_SUFFIXES, refuse_foreign
 from detlab.data.readers.formats import Format, SidecarFormat, all_formats
 from detlab.data.readers.formats.coco import is_conversion
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.naming import SPLITS, assign_splits, home_of, is_backup, named_split, split_of
 from detlab.data.readers.pairing import LIST_SUFFIXES, LabelFinder, add_listed
-from detlab.data.readers.tree import (
-    IMAGE_FOLDERS,
-    LABEL_FOLDERS,
-    UNMOVED,
-    Tree,
-    base_name,
-    fold,
-    is_file,
-    join,
-    parent,
-    stem,
-    suffix,
-)
+from detlab.data.readers.tree import IMAGE_FOLDERS, LABEL_FOLDERS, UNMOVED, Tree, fold, join, stem, suffix
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.files import absolute
 
 ENOUGH_COVERAGE = 0.5
 
 
-def find_layout(source: Path, wanted: Collection[str] = SPLITS, *, trusting: bool = False) -> Layout:
-    """The layout of a folder or file. To save time, splits that are not `wanted` may be left without label files."""
+def find_layout(source: Path, *, trusting: bool = False) -> Layout:
+    """The layout of a folder or file. `trusting` is as in `Tree`."""
     tree, path = Tree(trusting=trusting), absolute(source).as_posix()
     if not os.path.exists(path):  # noqa: PTH110
         name, advice = stem(source.name), "Give a dataset's folder or its YAML."
         if name in shipped("datasets"):
             advice += f" To download it, run `detlab check --data {name} --download {name}`."
         raise DetlabError(f"{source}: no such folder or file. {advice}")
-    return _Search(_starting_point(path, tree), tree).layout(wanted)
+    return _Search(_starting_point(path, tree), tree).layout()
 
 
 def dataset_images_around(folder: Path) -> Path | None:
@@ -83,16 +72,16 @@ def _starting_point(path: str, tree: Tree) -> Config:
         if suffix(path) in LIST_SUFFIXES:
             raise DetlabError(f"{path}: not a dataset that detlab reads. Give its folder, or a YAML that names it.")
         held = {split for kind in all_formats() if kind.suffix == suffix(path) for split in kind.splits_in(path)}
-        splits = held or [split_of(stem(base_name(path))) or "train"]
+        splits = held or [split_of(stem(path)) or "train"]
         return Config(home_of(path), entries={split: [path] for split in splits})
     if config_files(path, tree):
         return find_config(path, tree)
 
-    name, above = base_name(path), parent(path)
-    if fold(base_name(above)) in IMAGE_FOLDERS:  # root/images/val
-        split, root = split_of(name), parent(above)
+    name, above = basename(path), dirname(path)
+    if fold(basename(above)) in IMAGE_FOLDERS:  # root/images/val
+        split, root = split_of(name), dirname(above)
     elif fold(name) in IMAGE_FOLDERS:  # root/val/images
-        split, root = named_split(base_name(above)), parent(above)
+        split, root = named_split(basename(above)), dirname(above)
     else:  # root/val2017
         split, root = named_split(name), above
     if split and not _has_splits(path, tree):  # people also call a whole dataset `test` or `training`
@@ -128,13 +117,12 @@ class _Search:
     def __init__(self, config: Config, tree: Tree) -> None:
         self.config, self.tree, self.root = config, tree, config.root
         self.broken, self.notes, self.unused = dict(config.broken), list(config.notes), 0
-        self.formats = all_formats()
         self.finders: dict[type[Format], LabelFinder] = {
-            kind: LabelFinder(tree, self.root, kind) for kind in self.formats if issubclass(kind, SidecarFormat)
+            kind: LabelFinder(tree, self.root, kind) for kind in all_formats() if issubclass(kind, SidecarFormat)
         }
         self.annotation_files = functools.cache(self._annotation_files)
 
-    def layout(self, wanted: Collection[str]) -> Layout:
+    def layout(self) -> Layout:
         given = bool(self.config.entries or self.broken)
         splits = self._open(self.config.entries if given else self._lists())
         if given and not splits:
@@ -142,11 +130,9 @@ class _Search:
         if not given and not any(files.images for files in splits.values()):
             splits = {}
         kind = self._format(splits)
-        if kind in self.finders:
-            splits = splits if given else self._with_folders(splits, self.finders[kind])
-            finder = self.finders[kind]
-            needs_all = not finder.kind.numbered or "val" not in splits  # for the class names, or for the hold-out
-            for files in (files for files in splits.values() if needs_all or files.name in wanted):
+        if finder := self.finders.get(kind):
+            splits = splits if given else self._with_folders(splits, finder)
+            for files in splits.values():
                 finder.pair(files, splits.values(), self.finders.values())
         else:
             splits = self._with_annotation_files(splits if given else {}, kind)
@@ -165,7 +151,7 @@ class _Search:
         for name, files in splits.items():
             try:
                 for entry in files.entries:
-                    if not is_file(entry):
+                    if not isfile(entry):
                         files.images += [image for f in self._below(entry) for image in self.tree.images(f)]
                     elif suffix(entry) in LIST_SUFFIXES:
                         add_listed(self.tree, self.root, files, entry)
@@ -180,7 +166,7 @@ class _Search:
     def _check_moves(self, splits: Collection[SplitFiles]) -> None:
         """A list's paths from another computer are used only if all the dataset's paths have moved with them."""
         moves = self.config.moves.union(*(files.moves for files in splits))
-        if not self.config.entries and not all(is_file(entry) for files in splits for entry in files.entries[:1]):
+        if not self.config.entries and not all(isfile(entry) for files in splits for entry in files.entries[:1]):
             moves.add(UNMOVED)  # of a split that was found by its folder's name
         for files in splits:
             for line, image in (example for move, example in files.moves.items() if move != UNMOVED):
@@ -193,7 +179,7 @@ class _Search:
     def _below(self, entry: str) -> list[str]:
         """The folders of images that an entry covers. Among the outputs of runs, only those with labels count."""
         if entry.endswith("/*"):
-            return [parent(entry)]
+            return [dirname(entry)]
         return [
             folder
             for folder in filter(self.tree.image_names, self.tree.walk(entry, outputs=True))
@@ -206,7 +192,7 @@ class _Search:
         for folder in self.tree.walk(self.root, outputs=True):
             holds_lists = folder == self.root or fold(folder).endswith(("/imagesets", "/imagesets/main"))
             if holds_lists and not is_backup(folder, self.root):
-                lists = {fold(stem(base_name(file))): file for file in self.tree.files(folder, ".txt")}
+                lists = {fold(stem(file)): file for file in self.tree.files(folder, ".txt")}
                 if "trainval" in lists:
                     lists.setdefault("train", lists["trainval"])
                 labels = {fold(stem(name)) for name in self.tree.image_names(folder)}
@@ -217,32 +203,29 @@ class _Search:
 
     def _format(self, splits: Mapping[str, SplitFiles]) -> type[Format]:
         """The first format that annotates enough of the images, or else the one that annotates most."""
-        kinds = {kind.key: kind for kind in self.formats}
-        if (key := self.config.options.get("label_format")) is not None:
-            if str(key) not in kinds:
-                raise DetlabError(f"{self.config.file}: label_format is '{key}'. {suggest(key, kinds)}")
-            kinds = {key: kinds[key]}
+        key, kinds = self.config.options.get("label_format"), all_formats()
+        if not (allowed := [kind for kind in kinds if key in (None, kind.key)]):
+            raise DetlabError(f"{self.config.file}: label_format is '{key}'. {suggest(key, (k.key for k in kinds))}")
         named = [files.annotation_file for files in splits.values() if files.annotation_file]
-        foreign.refuse_foreign(
-            file for file in named if not any(k.suffix == suffix(file) and k.recognises(file) for k in self.formats)
+        refuse_foreign(
+            file for file in named if not any(k.suffix == suffix(file) and k.recognises(file) for k in kinds)
         )
-        coverages = {}
-        for kind in kinds.values():
-            if kind not in self.finders:
-                fits = all(suffix(file) == kind.suffix for file in named) if named else self.annotation_files(kind)
-                coverages[kind] = float(bool(fits))
-            elif not named:
-                coverages[kind] = self._coverage(splits, self.finders[kind])
-            if coverages.get(kind, 0) >= ENOUGH_COVERAGE:
+        coverages: dict[type[Format], float] = {}
+        for kind in allowed:
+            if kind in self.finders:
+                coverages[kind] = 0 if named else self._coverage(splits, self.finders[kind])
+            else:
+                coverages[kind] = {*map(suffix, named)} == {kind.suffix} if named else bool(self.annotation_files(kind))
+            if coverages[kind] >= ENOUGH_COVERAGE:
                 return kind
         if any(coverages.values()):
             return max(coverages, key=coverages.__getitem__)
-        samples = (self.tree.files(folder, ending)[:5] for folder in self._folders() for ending in foreign.SUFFIXES)
-        foreign.refuse_foreign(chain.from_iterable(samples))
+        for folder, ending in product(self._folders(), FOREIGN_SUFFIXES):
+            refuse_foreign(self.tree.files(folder, ending)[:5])
         if self.config.entries and not named:
-            return next(iter(kinds.values()))  # reading it will say where the labels were expected
+            return allowed[0]  # reading it will say where the labels were expected
         found = f"{named[0]}: not a dataset that detlab reads." if named else self._contents()
-        choices = "".join(f"\n  {kind.name}: {kind.description}" for kind in self.formats)
+        choices = "".join(f"\n  {kind.name}: {kind.description}" for kind in kinds)
         raise DetlabError(f"{found} Give a folder or a dataset YAML, with images and one of:{choices}")
 
     def _coverage(self, splits: Mapping[str, SplitFiles], finder: LabelFinder) -> float:
@@ -254,7 +237,7 @@ class _Search:
         ]
         scored = [group for group in groups if group[0] != "test"] or groups
         images = [image for _, images in scored for image in images]
-        sample = [(finder.of(parent(image)), base_name(image)) for image in images[:: len(images) // 2000 + 1]]
+        sample = [(finder.of(dirname(image)), basename(image)) for image in images[:: len(images) // 2000 + 1]]
         files = [f"{path}/{labels[name]}" for (path, labels), name in sample if name in labels]
         return len(files) / len(sample) if any(map(finder.kind.recognises, files[:10])) else 0
 
@@ -266,7 +249,7 @@ class _Search:
     def _with_folders(self, listed: dict[str, SplitFiles], finder: LabelFinder) -> dict[str, SplitFiles]:
         """Lists come first. Folders give the splits that have none, unless their images are on a list."""
         on_lists = {image for files in listed.values() for image in files.images}
-        for folder, count in sorted(Counter(map(parent, on_lists)).items()):
+        for folder, count in sorted(Counter(map(dirname, on_lists)).items()):
             if (unlisted := len(self.tree.image_names(folder)) - count) > 0:
                 self._leave_out(folder, f"{unlisted:,} of its images are on no split's list, and are", unlisted)
         if {"train", "val"} <= {*listed, *self.broken}:
@@ -303,8 +286,8 @@ class _Search:
             splits = {name: SplitFiles(name, []) for name in by_split()}
         for files in (files for files in splits.values() if not files.annotation_file):
             folder = files.origin if len(files.entries) == 1 else ""
-            inside = [file for file in every if parent(file) == folder]
-            namesakes = [file for file in every if stem(base_name(file)).rpartition("_")[2] == base_name(folder)]
+            inside = [file for file in every if dirname(file) == folder]
+            namesakes = [file for file in every if stem(file).rpartition("_")[2] == basename(folder)]
             found = next((own for own in (inside, namesakes) if len(own) == 1), None) or by_split().get(files.name, [])
             if len(found) == 1:
                 files.annotation_file, files.entries = found[0], files.entries + found
@@ -327,7 +310,7 @@ class _Search:
             file
             for folder in self._folders()
             for file in self.tree.files(folder, kind.suffix)
-            if not (base_name(file) == "ground_truth.json" and self.tree.is_output(folder, self.root))
+            if not (basename(file) == "ground_truth.json" and self.tree.is_output(folder, self.root))
         ]
         files = self._without_backups(list(filter(kind.recognises, files)))
         return [file for file in files if not is_conversion(file)] or files
@@ -360,7 +343,7 @@ class _Search:
     def _omitted(self, split: str) -> str:
         """A folder, list or annotation file that is named for the split, and lies beside one of the config's own."""
         entries = [entry for entries in self.config.entries.values() for entry in entries]
-        for place in (place for entry in entries[:10] for place in (parent(entry), parent(parent(entry)))):
+        for place in (place for entry in entries[:10] for place in (dirname(entry), dirname(dirname(entry)))):
             if f"{place}/".startswith(f"{self.root}/"):
                 for name in self.tree.listing(place).folders + self.tree.names(place, ".txt", ".json"):
                     path = f"{place}/{name}"

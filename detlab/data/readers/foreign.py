@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from detlab.data.readers.tree import read_start
 from detlab.utils.errors import DetlabError
 
-SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".xml"
+FOREIGN_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".xml"
 _NUMBER = r"-?\d+(\.\d+)?(e[-+]?\d+)?"
 SIGNS = {
     "KITTI": rf"^[a-z]\S*( +{_NUMBER}){{14,15}}\s*$",

@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from posixpath import basename, dirname
 
-from detlab.data.readers.tree import base_name, fold, parent, stem
+from detlab.data.readers.tree import fold, stem
 from detlab.utils.errors import DetlabError
 
 SPLITS = "train", "val", "test"
@@ -75,14 +76,14 @@ def _ends_with_split(name: str) -> bool:
 
 def home_of(file: str) -> str:
     """The folder of the dataset that an annotation file belongs to."""
-    return parent(parent(file)) if fold(base_name(parent(file))) == "annotations" else parent(file)
+    return dirname(dirname(file)) if fold(basename(dirname(file))) == "annotations" else dirname(file)
 
 
 def is_backup(path: str, root: str) -> bool:
     """Whether it is, or is in, a copy beside its original, such as `x - Copy`, `x (1)` or `x_old.json`."""
     while path.startswith(f"{root}/"):
-        original = _COPY_MARK.sub("", base_name(path))
-        if original not in ("", base_name(path)) and Path(parent(path), original).exists():
+        original = _COPY_MARK.sub("", basename(path))
+        if original not in ("", basename(path)) and Path(dirname(path), original).exists():
             return True
-        path = parent(path)
+        path = dirname(path)
     return False

@@ -5,28 +5,17 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, repeat
 from operator import itemgetter
+from posixpath import basename, dirname, isfile
 from typing import NamedTuple
 
 from detlab.data.problems import NO_IMAGE, Finding, Problem
 from detlab.data.readers.formats import SidecarFormat
 from detlab.data.readers.layout import SplitFiles
 from detlab.data.readers.naming import home_of, named_split, split_of
-from detlab.data.readers.tree import (
-    IMAGE_FOLDERS,
-    LABEL_FOLDERS,
-    Tree,
-    as_posix,
-    base_name,
-    fold,
-    is_file,
-    join,
-    parent,
-    read_lines,
-    stem,
-    suffix,
-)
+from detlab.data.readers.tree import IMAGE_FOLDERS, LABEL_FOLDERS, Tree, as_posix, fold, join, read_lines, stem, suffix
 from detlab.utils.errors import DetlabError
 
 LIST_SUFFIXES, MAX_LIST_BYTES = (".txt", ".list"), 2**29
@@ -49,7 +38,7 @@ class LabelFinder:
         self._by_stem = functools.lru_cache(8)(self._index)
 
     def expected(self, image: str) -> str:
-        return f"{self.of(parent(image)).path}/{stem(base_name(image))}{self.kind.suffix}"
+        return f"{self.of(dirname(image)).path}/{stem(image)}{self.kind.suffix}"
 
     def pair(self, files: SplitFiles, splits: Collection[SplitFiles], finders: Collection["LabelFinder"]) -> None:
         """Give one of the splits its label and class files, and a finding for each file with no partner or two."""
@@ -64,29 +53,30 @@ class LabelFinder:
         if "" in distinct or len(distinct) < len(files.label_files):
             files.findings += self._mispaired(files, finders)
         present = sum(len(self.tree.names(folder, self.kind.suffix)) for folder in folders)
-        if present > len(distinct) - ("" in distinct) and not any(map(is_file, files.entries)):  # a list picks some
+        if present > len(distinct) - ("" in distinct) and not any(map(isfile, files.entries)):  # a list picks some
             files.findings += self._strays(files, splits)
 
     def _label_folder(self, folder: str) -> LabelFolder:
         """Of the places where a folder's labels may be, the first that labels most of its images."""
-        places = self._places(folder)
-        found = dict.fromkeys(filter(None, (self.tree.find(parent(place), base_name(place)) for place in places)))
-        paths = [path for path in found if not self.tree.is_made(path, self.root)]
-        options = [LabelFolder(places[0], {}), *(LabelFolder(path, self._labels_in(path, folder)) for path in paths)]
+        expected, places = self._places(folder)
+        found = dict.fromkeys(filter(None, (self.tree.find(dirname(place), basename(place)) for place in places)))
+        options = [LabelFolder(expected, {}), *(LabelFolder(path, self._labels_in(path, folder)) for path in found)]
         return max(options, key=lambda option: len(option.labels))
 
-    def _places(self, folder: str) -> list[str]:
+    def _places(self, folder: str) -> tuple[str, list[str]]:
+        """The usual place for a folder's labels, and all the places where they may be."""
         parts = folder.split("/")
         within = [folder, *self.tree.subfolders(folder, LABEL_FOLDERS)]
         swaps = [index for index, part in enumerate(parts) if fold(part) in IMAGE_FOLDERS]
         if not swaps:
-            return within + self._beside(folder)
+            return folder, within + self._beside(folder)
         above, below = "/".join(parts[: swaps[-1]]), parts[swaps[-1] + 1 :]
-        tops = self.tree.subfolders(above, LABEL_FOLDERS)
-        mirrors = ["/".join([top, *below]) for top in (f"{above}/{self.kind.usual_folder}", *tops)]
+        usual = f"{above}/{self.kind.usual_folder}"
+        tops = sorted(self.tree.subfolders(above, LABEL_FOLDERS), key=lambda top: fold(top) != fold(usual))
+        expected, *mirrors = ("/".join([top, *below]) for top in (usual, *tops))
         if self.root.startswith(f"{above}/{parts[swaps[-1]]}/"):  # the whole dataset is kept in some `Images`
-            return [*within, *self._beside(folder), *mirrors]
-        return [*mirrors, *tops, *within]
+            return folder, [*within, *self._beside(folder), *mirrors]
+        return expected, [*mirrors, *tops, *within]
 
     def _beside(self, folder: str) -> list[str]:
         """For `x`, these are `labels/x` and `labels`. For `x_images`, there is also `x_labels`."""
@@ -112,11 +102,12 @@ class LabelFinder:
 
     def _class_files(self, folders: set[str]) -> list[str]:
         """The lists of classes that are nearest to the labels. labelImg writes one into each folder."""
+        is_list = re.compile(self.kind.class_file, re.IGNORECASE).fullmatch
         while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.root}/")} - {"/"}:
-            files = [file for pattern in self.kind.class_files for file in self.tree.matching(folders, pattern)]
-            if files:
+            names = {folder: self.tree.names(folder, ".txt", ".names", ".labels") for folder in sorted(folders)}
+            if files := [f"{folder}/{name}" for folder in names for name in filter(is_list, names[folder])]:
                 return files
-            folders = set(map(parent, folders))
+            folders = set(map(dirname, folders))
         return []
 
     def _mispaired(self, files: SplitFiles, finders: Collection["LabelFinder"]) -> Iterator[Finding]:
@@ -124,8 +115,8 @@ class LabelFinder:
         for index, (image, file) in enumerate(zip(files.images, files.label_files, strict=True)):
             if not file:
                 cause = "no such label file. An empty one says that an image shows no objects."
-                for path, labels in (finder.of(parent(image)) for finder in finders):
-                    if name := labels.get(base_name(image)):
+                for path, labels in (finder.of(dirname(image)) for finder in finders):
+                    if name := labels.get(basename(image)):
                         cause = f"no such label file, and {path}/{name} is in another format. Convert it."
                 yield Finding(index, Problem("missing_labels", self.expected(image), None, cause))
             elif file in users:
@@ -137,11 +128,11 @@ class LabelFinder:
         """Label files that belong to no image of any split."""
         used = map(self.of, {folder for split in splits for folder, _ in _by_folder(split.images)})
         taken = {f"{path}/{name}" for path, labels in used for name in labels.values()}
-        folders = {*map(parent, files.images)}
-        unread = {stem(base_name(file)): file for f in folders for file in self.tree.files(f, *UNREAD_IMAGES)}
+        folders = {*map(dirname, files.images)}
+        unread = {stem(file): file for f in folders for file in self.tree.files(f, *UNREAD_IMAGES)}
         for file in (file for path in files.label_folders for file in self.tree.files(path, self.kind.suffix)):
-            name = fold(base_name(file))
-            if file not in taken and (image := unread.get(stem(base_name(file)))):
+            name = fold(basename(file))
+            if file not in taken and (image := unread.get(stem(file))):
                 cause = f"has labels, but {suffix(image)} images are not read. Convert it to JPEG or PNG."
                 yield Finding(NO_IMAGE, Problem("bad_images", image, None, cause))
             elif file not in taken and name.partition(".")[0] not in NOT_LABELS and not named_split(stem(name)):
@@ -161,7 +152,6 @@ class ImageFinder:
         for folder, names in _by_folder(images):
             self._given[folder] += names
         self._candidates, self._by_name = functools.cache(self._images_for), functools.cache(self._index)
-        self._of_split = functools.cache(self._folders_of)
 
     def find(self, written: str) -> list[str]:
         """The images that fit a written path best."""
@@ -174,16 +164,13 @@ class ImageFinder:
 
     def _rank(self, path: str, name: str) -> tuple[int, ...]:
         """Among namesakes: in no run's folder, in the file's split, in a folder named like it, near it, spelt alike."""
-        folder, own_name = parent(path), base_name(path)
-        nearness = len(posixpath.commonprefix([self.file.split("/"), folder.split("/")]))
-        is_named_alike = base_name(folder) in stem(base_name(self.file))
-        is_spelt_alike = name in (own_name, stem(own_name))
+        folder = dirname(path)
         return (
             not self.tree.is_output(folder, self.home),
             self._split_of(folder) == self.split,
-            is_named_alike,
-            nearness,
-            is_spelt_alike,
+            basename(folder) in stem(self.file),
+            len(posixpath.commonprefix([self.file.split("/"), folder.split("/")])),
+            name in (basename(path), stem(path)),
         )
 
     def _split_of(self, folder: str) -> str | None:
@@ -193,7 +180,7 @@ class ImageFinder:
         """The images in the folder as a list writes it, or else in those that end most like it, or else the split's."""
         if self.is_list:
             inner = self.tree.subfolders(self.home, IMAGE_FOLDERS)
-            outer = [parent(self.file), self.home, self.root]
+            outer = [dirname(self.file), self.home, self.root]
             for base in outer + inner if written else inner + outer:
                 if (folder := self.tree.find(base, written or ".")) and self.tree.image_names(folder):
                     return self._by_name((folder,))
@@ -202,7 +189,10 @@ class ImageFinder:
             folders = self._by_ending.get(ending, ())
             if fitting := tuple(f for f in folders if not split or self._split_of(f) in (split, None)):
                 return self._by_name(fitting)
-        return self._by_name(self._of_split(split if split and self.is_list else self.split))
+        # A missing image is never replaced by its namesake in another split.
+        split = split if split and self.is_list else self.split
+        anywhere = not self.is_list and split not in self._folders.values()
+        return self._by_name(tuple(f for f, own in self._folders.items() if anywhere or own in (split, None)))
 
     @functools.cached_property
     def _folders(self) -> dict[str, str | None]:
@@ -218,24 +208,19 @@ class ImageFinder:
                 by_ending[ending].append(folder)
         return by_ending
 
-    def _folders_of(self, split: str) -> tuple[str, ...]:
-        """A missing image is never replaced by its namesake in another split."""
-        anywhere = not self.is_list and split not in self._folders.values()
-        return tuple(folder for folder, own in self._folders.items() if anywhere or own in (split, None))
-
     def _index(self, folders: tuple[str, ...]) -> dict[str, list[str]]:
         index = defaultdict(list)
         for folder in folders:
             for name in self._given.get(folder) or self.tree.image_names(folder):
                 index[fold(name)].append(path := f"{folder}/{name}")
                 if self.is_list:  # VOC's lists give no suffix
-                    index[fold(stem(name))].append(path)
+                    index[fold(name.rpartition(".")[0])].append(path)
         return index
 
 
 def add_listed(tree: Tree, root: str, files: SplitFiles, file: str) -> None:
     """Add the images of a list, whose lines are paths, or bare names as in VOC's ImageSets."""
-    finder = ImageFinder(tree, root, file, split_of(stem(base_name(file))) or files.name)
+    finder = ImageFinder(tree, root, file, split_of(stem(file)) or files.name)
     folders = set()
     for number, line in enumerate(map(as_posix, read_lines(file, limit=MAX_LIST_BYTES)), start=1):
         if line[:1] in ("", "#"):
@@ -248,34 +233,34 @@ def add_listed(tree: Tree, root: str, files: SplitFiles, file: str) -> None:
             files.unfound[len(files.images)] = Problem("bad_images", file, number, cause)
         elif (folder := line.rpartition("/")[0]) not in folders:
             folders.add(folder)
-            move = tree.move(folder, parent(found[0]), (parent(file), finder.home, root))
+            move = tree.move(folder, dirname(found[0]), (dirname(file), finder.home, root))
             files.moves.setdefault(move, (f"{file}, line {number}: '{line}'", found[0]))
         files.images += found or [join(finder.home, line)]
 
 
-def locate_images(tree: Tree, root: str, files: SplitFiles, names: Sequence[str]) -> tuple[list[str], list[Finding]]:
-    """The path of each name in an annotation file. One that is not found gets the path where it was expected."""
+def locate_images(tree: Tree, root: str, files: SplitFiles, names: Sequence[str]) -> SplitFiles:
+    """The split with the images that its annotation file names. One that is not found is given its expected path."""
     file, names = files.annotation_file, list(map(as_posix, names))
     finder, located = ImageFinder(tree, root, file, files.name, files.images), []
     advice = f"Give the images' folder in a dataset YAML, as `{files.name}: [folder, file]`."
     for name in names:
-        found = finder.find(name) or list(filter(is_file, (join(parent(file), name), join(finder.home, name))))[:1]
+        found = finder.find(name) or list(filter(isfile, (join(dirname(file), name), join(finder.home, name))))[:1]
         if len(found) > 1:
             raise DetlabError(f"{file}: the image '{name}' could be {found[0]} or {found[1]}. {advice}")
         located.append(found[0] if found else "")
-    folder = parent(example) if (example := next(filter(None, located), "")) else ""
+    folder = dirname(example) if (example := next(filter(None, located), "")) else ""
     if names and not example:
         raise DetlabError(f"{file}: none of its images, such as '{names[0]}', is in {finder.home} or below. {advice}")
 
     findings, seen = [], set()
     for index, name in enumerate(names):
         if not located[index]:  # it is expected beside one that was found, unless that place is another image's
-            beside = join(folder, base_name(name))
-            located[index] = join(folder, name.lstrip("./")) if is_file(beside) else beside
+            beside = join(folder, basename(name))
+            located[index] = join(folder, name.lstrip("./")) if isfile(beside) else beside
         if located[index] in seen:
             findings.append(Finding(index, Problem("repeated_images", file, None, f"lists '{name}' twice.")))
         seen.add(located[index])
-    return located, findings
+    return replace(files, images=located, findings=findings, unfound={})
 
 
 def _by_folder(paths: Sequence[str]) -> Iterator[tuple[str, Iterator[str]]]:

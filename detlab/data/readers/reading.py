@@ -1,9 +1,9 @@
 """Reading the wanted splits and running every check on them. Problems are collected here, never raised."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations, compress, repeat
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations, compress, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from detlab.data.cache import SHORT_DIGEST, file_digests
 from detlab.data.copies import find_shared
 from detlab.data.dataset import Dataset
-from detlab.data.headers import Headers, read_headers
-from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Finding, Problem
-from detlab.data.readers.annotations import Annotations
-from detlab.data.readers.checks import FEWEST_FOR_A_PATTERN, Checked, check, repeated_rows
+from detlab.data.problems import NO_IMAGE, SKIPPABLE, STOPPING, TOLERATED, Problem
+from detlab.data.readers.checks import FEWEST_FOR_A_PATTERN, CheckedSplit
 from detlab.data.readers.classes import doubtful_classes, share_classes
 from detlab.data.readers.foreign import refuse_foreign
 from detlab.data.readers.layout import Layout, SplitFiles
@@ -26,14 +24,6 @@ from detlab.utils.errors import DetlabError
 COUNTED = *TOLERATED, "empty_labels", "skipped_images", "unused_images", "shared_images_left_out"
 Seen = Sequence[int] | NDArray[np.uint32] | None
 VERSION = 2  # of the rules by which data is read
-
-
-@dataclass(frozen=True, eq=False)
-class _CheckedSplit:
-    files: SplitFiles
-    annotations: Annotations
-    headers: Headers
-    checked: Checked
 
 
 class DataReading:
@@ -69,16 +59,10 @@ class DataReading:
                 except DetlabError as error:
                     reasons |= dict.fromkeys(gives, str(error))
                     continue
-                shares = (
-                    self._hold_out(source) if len(gives) > 1 else {gives[0]: np.ones(len(source.headers.keys), bool)}
-                )
+                shares = self._hold_out(source) if len(gives) > 1 else {gives[0]: np.ones_like(source.counts, bool)}
                 for split in filter(wanted.__contains__, shares):
                     self._take(split, source, shares[split])
-        self.absent = {
-            split: printable(reasons.get(split, f"'{split}' is no split."))
-            for split in wanted
-            if split not in self.splits
-        }
+        self.absent = {s: printable(reasons.get(s, f"'{s}' is no split.")) for s in wanted if s not in self.splits}
         if not all(dataset.named for dataset in self.splits.values()):
             self.notes.append("No class names were found, so classes go by their numbers. Give `names` in a YAML.")
         self.notes = list(map(printable, self.notes))
@@ -97,32 +81,27 @@ class DataReading:
         dataset = self.splits[split]
         return dataset.select(np.flatnonzero(~self.leaks)) if split == "train" and self.leaks.any() else dataset
 
-    def _read(self, files: SplitFiles) -> _CheckedSplit:
+    def _read(self, files: SplitFiles) -> CheckedSplit:
         annotations = self._reader.read(files)
         if not annotations.images:
             raise DetlabError(f"{files.origin}: has no images for the {files.name} split. Add them, or mend the path.")
         if not annotations.objects.written:
-            refuse_foreign(problem.file for _, problem in annotations.objects.faults[:10])
-        images, findings, unfound = annotations.images, files.findings, files.unfound
+            refuse_foreign(problem.file for _, problem in annotations.faults[:10])
         if files.annotation_file:
-            (images, findings), unfound = locate_images(self.layout.tree, self.root, files, images), {}
-        annotations = replace(annotations, images=images, findings=[*findings, *annotations.findings])
+            files = locate_images(self.layout.tree, self.root, files, annotations.images)
         if self.version == 1:
             annotations = replace(annotations, inclusive=False, difficult=False)
-        headers = read_headers(images)
-        headers.faults[:] = [Finding(image, unfound.get(image, fault)) for image, fault in headers.faults]
-        return _CheckedSplit(files, annotations, headers, check(annotations, headers))
+        return CheckedSplit(files, annotations)
 
-    def _relative(self, paths: Sequence[str]) -> tuple[str, ...]:
+    def _relative(self, paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(map(str.removeprefix, paths, repeat(f"{self.root}/")))
 
-    def _hold_out(self, source: _CheckedSplit) -> dict[str, NDArray[np.bool_]]:
-        names = self._relative(source.annotations.images)
+    def _hold_out(self, source: CheckedSplit) -> dict[str, NDArray[np.bool_]]:
+        names = self._relative(source.files.images)
         if self.version == 1:
             held = hold_out_by_name(names, source.headers.marks)
         else:
-            objects = source.annotations.objects
-            labelled = np.bincount(objects.images[source.checked.usable & ~objects.crowd], minlength=len(names)) > 0
+            labelled = np.isin(np.arange(len(names)), source.objects.images[source.usable & ~source.objects.crowd])
             held = hold_out(names, source.headers.keys, labelled)
             if self._seen is None or len(self._seen):
                 held = without_seen(held, self._were_seen(source, names), source.headers.keys, labelled)
@@ -136,56 +115,43 @@ class DataReading:
         )
         return shares
 
-    def _were_seen(self, source: _CheckedSplit, names: Sequence[str]) -> NDArray[np.bool_]:
+    def _were_seen(self, source: CheckedSplit, names: Sequence[str]) -> NDArray[np.bool_]:
         if self._seen is None:  # weights of version 1, which may have been trained on this data
             return ~hold_out_by_name(names, source.headers.marks)
         seen = source.headers.keys > 0
-        digests = file_digests(list(compress(source.annotations.images, seen)))
+        digests = file_digests(list(compress(source.files.images, seen)))
         seen[seen.copy()] = np.isin(digests.astype(SHORT_DIGEST), self._seen)
         return seen
 
-    def _take(self, split: str, source: _CheckedSplit, chosen: NDArray[np.bool_]) -> None:
+    def _take(self, split: str, source: CheckedSplit, chosen: NDArray[np.bool_]) -> None:
         """Make a split of the chosen images, with the problems that concern them."""
-        annotations, checked, objects = source.annotations, source.checked, source.annotations.objects
-        findings = [
-            finding
-            for finding in checked.findings
-            if (chosen[finding.image] if finding.image != NO_IMAGE else split == source.files.name or not self.splits)
-        ]
-        kept = chosen.copy()
-        kept[[image for image, problem in findings if problem.kind in SKIPPABLE and image != NO_IMAGE]] = False
-        rows = np.flatnonzero(checked.usable & kept[objects.images])
+        annotations, objects, kept = source.annotations, source.objects, chosen.copy()
+        kept[[image for image, problem in source.findings if problem.kind in SKIPPABLE and image != NO_IMAGE]] = False
         if split == "train":
-            repeats = repeated_rows(annotations, checked, rows)
-            findings += [
-                annotations.about(row, "repeated_boxes", "repeats an earlier box.") for row in repeats.tolist()
-            ]
-            rows = np.delete(rows, np.searchsorted(rows, repeats))
-        rows = rows[np.argsort(objects.images[rows], kind="stable")]
+            source.leave_out_repeats(kept)
+        rows = source.usable & kept[objects.images]
 
-        labelled = np.fromiter(map(bool, annotations.sources), bool)
-        empty = labelled & kept & (np.bincount(objects.images, minlength=len(kept)) == 0)
+        is_first = split == source.files.name or not self.splits  # of the two that a hold-out makes
+        findings = sorted(source.findings, key=lambda finding: (finding.image, finding.problem.line or 0))
+        problems = [problem for image, problem in findings if (is_first if image == NO_IMAGE else chosen[image])]
+        self._add(split, problems + _unusable(source.files, problems, int(chosen.sum()), int(rows.sum())))
+        empty = np.fromiter(map(bool, source.sources), bool) & kept & (source.counts == 0)
         self._counts.update(empty_labels=int(empty.sum()), skipped_images=int((chosen & ~kept).sum()))
-        problems = [problem for _, problem in sorted(findings, key=lambda item: (item.image, item.problem.line or 0))]
-        self._add(split, problems + _unusable(source.files, problems, int(chosen.sum()), len(rows)))
 
-        images = np.flatnonzero(kept).tolist()
-        paths = [annotations.images[image] for image in images]
+        picked = slice(None) if rows.all() else rows  # a slice makes no copy
         self.keys[split] = source.headers.keys[kept]
-        in_order = len(rows) == len(checked.boxes) and (rows[1:] > rows[:-1]).all()
-        picked = slice(None) if in_order else rows  # a slice makes no copy
         self.splits[split] = Dataset(
             classes=tuple(name for _, name in annotations.classes),
             category_ids=tuple(key for key, _ in annotations.classes),
             named=annotations.named,
             root=Path(self.root),
-            files=self._relative(paths),
-            image_ids=tuple(annotations.image_ids[image] for image in images),
+            files=self._relative(compress(source.files.images, kept)),
+            image_ids=tuple(compress(annotations.image_ids or _image_ids(annotations.images), kept)),
             sizes=source.headers.sizes[kept],
-            offsets=np.append(np.searchsorted(objects.images[rows], images), len(rows)),
-            boxes=checked.boxes[picked],
-            labels=checked.labels[picked],
-            areas=checked.areas[picked],
+            offsets=np.append(np.searchsorted(objects.images[picked], np.flatnonzero(kept)), rows.sum()),
+            boxes=objects.boxes[picked],
+            labels=source.labels[picked],
+            areas=objects.areas[picked],
             crowd=objects.crowd[picked],
             difficult=annotations.difficult and bool(objects.crowd[picked].any()),
         )
@@ -221,6 +187,13 @@ class DataReading:
 def printable(text: str) -> str:
     """The text with `?` for the bytes of a file's name that are no text."""
     return text.encode(errors="replace").decode()
+
+
+def _image_ids(images: Sequence[str]) -> Sequence[int]:
+    """Ids for images that have none: their names where all are distinct numbers, as COCO's are, or else 1, 2, ..."""
+    stems = (image.rpartition("/")[2].rpartition(".")[0] for image in images)
+    numbers = [int(name) for name in takewhile(str.isdecimal, stems) if len(name) < 16]
+    return numbers if len(set(numbers)) == len(images) else range(1, len(images) + 1)
 
 
 def _unusable(files: SplitFiles, problems: list[Problem], images: int, boxes: int) -> list[Problem]:

@@ -2,20 +2,24 @@
 
 Paths are absolute strings with forward slashes, since `Path` objects for every file would cost seconds.
 """
-# ruff: noqa: PTH110, PTH113, PTH117, PTH123
+# ruff: noqa: PTH110, PTH117, PTH123
 
 import functools
 import os
 import posixpath
 import re
 import unicodedata
+from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
-from typing import NamedTuple
+from posixpath import basename, dirname
+from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from detlab.data.images import IMAGE_SUFFIXES
-from detlab.data.problems import LabelError
+from detlab.data.problems import NO_IMAGE, LabelError
 from detlab.utils.errors import DetlabError
 
 CLUTTER_STARTS = ".", "~$"
@@ -29,14 +33,13 @@ LABEL_FOLDERS = "labels", "annotations", "label", "annotation", "xml", "xmls"
 MAX_DEPTH = 16
 Move = tuple[str, str]  # the root that a path was written with, and the one under which it was found
 UNMOVED: Move = "", ""
-
+Parsed = TypeVar("Parsed")
 NOT_UTF8 = "the file is not UTF-8 text. Save it as UTF-8: PowerShell's `>` and Notepad's \"Unicode\" write UTF-16."
 
 
 class Listing(NamedTuple):
-    folders: list[str]  # names, sorted
+    folders: list[str]  # names, sorted, without those that a tool made
     files: dict[str, list[str]]  # names, sorted, by their lower-case suffix
-    made: set[str]  # the folders that a tool made here, which `folders` leaves out
 
 
 class Tree:
@@ -64,14 +67,7 @@ class Tree:
 
     def is_output(self, folder: str, top: str) -> bool:
         """Whether a folder below `top` is, or is in, the folder of a run."""
-        return folder.startswith(f"{top}/") and (self._is_run(folder) or self.is_output(parent(folder), top))
-
-    def is_made(self, folder: str, top: str) -> bool:
-        """Whether a folder below `top` is, or is in, one of TOOL_FOLDERS."""
-        above = parent(folder)
-        return folder.startswith(f"{top}/") and (
-            base_name(folder) in self.listing(above).made or self.is_made(above, top)
-        )
+        return folder.startswith(f"{top}/") and (self._is_run(folder) or self.is_output(dirname(folder), top))
 
     def _has_run_marks(self, folder: str) -> bool:
         return any(marks.issubset(self.names(folder, ".json", ".yaml")) for marks in RUN_MARKS)
@@ -86,16 +82,6 @@ class Tree:
 
     def images(self, folder: str) -> list[str]:
         return [f"{folder}/{name}" for name in self.image_names(folder)]
-
-    def matching(self, folders: Iterable[str], pattern: str) -> list[str]:
-        """The folders' files of this name in any case, or of this suffix for a pattern such as `*.names`."""
-        length, any_name = len(pattern), pattern.startswith("*")
-        return [
-            f"{folder}/{name}"
-            for folder in sorted(folders)
-            for name in self.names(folder, suffix(pattern))
-            if any_name or (len(name) == length and name.lower() == pattern)
-        ]
 
     def files(self, folder: str, *suffixes: str) -> list[str]:
         return [join(folder, name) for name in self.names(folder, *suffixes)]
@@ -150,27 +136,15 @@ def _list(folder: str) -> Listing:
     files = "/".join(sorted(files)).split("/") if files else []
     for ending, run in groupby(files, lambda name: name[name.rfind(".") :]):
         by_suffix[suffix(ending)] += run
-    return Listing(sorted(folders), dict(by_suffix), made)
+    return Listing(sorted(folders), dict(by_suffix))
 
 
 def join(folder: str, path: str) -> str:
     return path if os.path.isabs(path) and os.name == "nt" else posixpath.normpath(posixpath.join(folder, path))
 
 
-def is_file(path: str) -> bool:
-    """False also for text that cannot be a path."""
-    return os.path.isfile(path)
-
-
-def parent(path: str) -> str:
-    return path.rpartition("/")[0] or "/"
-
-
-def base_name(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def stem(name: str) -> str:
+def stem(path: str) -> str:
+    name = basename(path)
     return name.rpartition(".")[0] or name
 
 
@@ -218,9 +192,30 @@ def decode_lines(content: bytes) -> list[str]:
     return text.splitlines()
 
 
-def read_lines(path: str, *, limit: int) -> list[str]:
-    """The stripped lines of a file that the whole dataset depends on."""
+def decode_json(content: bytes, kind: type[Parsed], expected: str) -> Parsed:
+    """`expected` is the advice for JSON of another structure than `kind`."""
+    content = content.removeprefix(BOM_UTF8)
+    if b"\0" in content[:16]:
+        raise LabelError(NOT_UTF8)
     try:
-        return [line.strip() for line in decode_lines(read_content(path, limit=limit))]
+        return msgspec.json.decode(content, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise LabelError(f"{error}. {expected}") from error
+    except RecursionError as error:
+        raise LabelError(f"nested too deeply. {expected}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        byte = re.search(r"\(byte (\d+)\)", str(error))
+        advice = "Save it whole as UTF-8, in double quotes, with no NaN, comments or trailing commas."
+        raise LabelError(f"{error}. {advice}", content.count(b"\n", 0, int(byte[1])) + 1 if byte else None) from error
+
+
+def parse_file(path: str, parse: Callable[[bytes], Parsed], *, limit: int) -> Parsed:
+    """Parse a file that a whole split depends on, so that a fault in it cannot be skipped."""
+    try:
+        return parse(read_content(path, limit=limit))
     except LabelError as error:
-        raise DetlabError(f"{path}: {error}") from error
+        raise DetlabError(str(error.finding(NO_IMAGE, path).problem)) from error
+
+
+def read_lines(path: str, *, limit: int) -> list[str]:
+    return [line.strip() for line in parse_file(path, decode_lines, limit=limit)]

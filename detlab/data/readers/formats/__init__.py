@@ -5,13 +5,11 @@ import importlib
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import ClassVar
 
 from detlab.data.cache import cached
 from detlab.data.problems import LabelError
-from detlab.data.readers.annotations import Annotations, Collector, Id, Objects
-from detlab.data.readers.classes import meanings_by_name
+from detlab.data.readers.annotations import Annotations, Collector, Objects
 from detlab.data.readers.layout import Layout, SplitFiles
 from detlab.data.readers.tree import read_content
 from detlab.utils.console import progress_bar
@@ -49,36 +47,27 @@ class SidecarFormat(Format):
     """A format with a label file for each image. Unless it overrides `read`, its files give classes by name."""
 
     usual_folder: ClassVar[str] = "labels"
-    class_files: ClassVar[tuple[str, ...]] = ()  # patterns for the names of files that list the classes
+    class_file: ClassVar[str] = ""  # a regular expression for the names of files that list the classes
     numbered: ClassVar[bool] = False  # labels give classes by number, so each folder may have a list of its own
-    inclusive: ClassVar[bool] = False  # as in `Annotations`
-    difficult: ClassVar[bool] = False  # as in `Annotations`
-    item: ClassVar[str] = ""  # as in `Annotations`
     max_bytes: ClassVar[int] = MAX_LABEL_BYTES
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self.objects = functools.cache(self._objects)
 
     @abstractmethod
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         """Add one file's objects. Record a bad object as a fault and go on; raise `LabelError` for a bad file."""
 
     def read(self, files: SplitFiles) -> Annotations:
-        objects = self._objects[files.name]
-        used = sorted({name for objects in self._objects.values() for name in objects.written})  # in any split
-        names = list(self.config.names.values()) or self.order_classes(used)
-        images, classes = (files.images, image_ids(files.images), files.label_files), list(enumerate(names, start=1))
-        meanings = meanings_by_name(objects.written, names)
-        return Annotations(
-            *images, objects, classes, meanings, inclusive=self.inclusive, difficult=self.difficult, item=self.item
-        )
+        names = list(self.config.names.values()) or self.classes()
+        return Annotations.by_name(files.images, self.objects(files.name), names)
 
-    def order_classes(self, used: list[str]) -> list[str]:
-        """The classes of a dataset whose YAML names none."""
-        return used
+    def classes(self) -> list[str]:
+        """The classes of all splits, as their label files write them."""
+        return sorted({name for split in self.layout.splits for name in self.objects(split).written})
 
-    def objects(self, files: SplitFiles, variant: str = "") -> Objects:
-        """What the label files hold. `variant` must name any setting that changes what `parse` does."""
-        return cached(Objects, self.key + variant, files.label_files, lambda: self.collect(files.label_files).objects())
-
-    def collect(self, label_files: Sequence[str]) -> Collector:
+    def collect(self, label_files: Sequence[str]) -> Objects:
         collector = Collector(len(label_files))
         with progress_bar("Reading labels") as advance:
             for image, file in enumerate(label_files):
@@ -89,20 +78,13 @@ class SidecarFormat(Format):
                     collector.faults.append(error.finding(image, file))
                 if not image % 500:
                     advance(image / len(label_files))
-        return collector
+        return collector.objects()
 
-    @functools.cached_property
-    def _objects(self) -> dict[str, Objects]:
-        return {split: self.objects(files) for split, files in self.layout.splits.items()}
+    def _objects(self, split: str) -> Objects:
+        files, settings = self.layout.splits[split], (self.key, self.config.options, self.layout.tree.trusting)
+        return cached(Objects, repr(settings), files.label_files, lambda: self.collect(files.label_files))
 
 
 def all_formats() -> list[type[Format]]:
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     return sorted((module.FORMAT for module in modules), key=lambda kind: kind.rank)
-
-
-def image_ids(images: Sequence[str]) -> Sequence[Id]:
-    """Ids for images that have none: their names where all are distinct numbers, as COCO's are, or else 1, 2, ..."""
-    stems = (image.rpartition("/")[2].rpartition(".")[0] for image in images)
-    numbers = [int(name) for name in takewhile(str.isdecimal, stems) if len(name) < 16]
-    return numbers if len(set(numbers)) == len(images) else range(1, len(images) + 1)

@@ -5,8 +5,7 @@ import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from posixpath import basename, dirname
 from typing import Any
 
 import msgspec
@@ -14,15 +13,14 @@ import msgspec
 from detlab.data.cache import cached
 from detlab.data.dataset import Dataset
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
-from detlab.data.readers.annotations import Annotations, Collector, Id, Objects
+from detlab.data.readers.annotations import Annotations, Collector, Id
 from detlab.data.readers.classes import class_name
 from detlab.data.readers.formats import Format
 from detlab.data.readers.layout import SplitFiles
 from detlab.data.readers.naming import split_of
-from detlab.data.readers.tree import NOT_UTF8, base_name, fold, parent, read_start, stem
+from detlab.data.readers.tree import decode_json, fold, parse_file, read_start, stem
 from detlab.utils.boxes import xyxy_to_xywh
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import read_bytes
 
 MAX_BYTES = 2**31
 USUAL_NAME = re.compile(r"instances.*|.*\.coco|_?annotations?|result|train|val|valid|test")
@@ -64,53 +62,23 @@ class _Instances(msgspec.Struct):
     crowds_are_difficult: bool = False  # detlab's own key
 
 
-@dataclass(frozen=True, eq=False)
-class _Content:
-    names: list[str]  # of the images, as written
-    image_ids: list[Id]
-    categories: list[tuple[Id, str]]
-    named: bool
-    objects: Objects
-    difficult: bool
-
-    @property
-    def faults(self) -> list[Finding]:
-        return self.objects.faults
-
-
 class Coco(Format):
     key, name, suffix, rank = "coco", "COCO JSON", ".json", 3
     description = "a .json file for each split, with `images`, `annotations` and `categories`"
 
     @staticmethod
     def recognises(file: str) -> bool:
-        name = fold(stem(base_name(file)))
+        name = fold(stem(file))
         if name.startswith(OTHER_TASKS) or re.search(rb'"shapes"\s*:\s*\[', read_start(file, 1024)):  # or labelme's
             return False
         start = read_start(file, 2**20)
         if b"\0" in start:  # its keys cannot be read, and a split must not go missing over that
-            return bool(USUAL_NAME.fullmatch(name) or split_of(name) or fold(base_name(parent(file))) == "annotations")
+            return bool(USUAL_NAME.fullmatch(name) or split_of(name) or fold(basename(dirname(file))) == "annotations")
         is_list = start.removeprefix(BOM_UTF8).lstrip().startswith(b"[")
         return bool(re.search(rb'"(images|annotations)"\s*:\s*\[', start) or USUAL_NAME.fullmatch(name)) and not is_list
 
     def read(self, files: SplitFiles) -> Annotations:
-        file = files.annotation_file
-        content = cached(_Content, self.key, [file], lambda: _parse(file))
-        index = {_key(key): position for position, (key, _) in enumerate(content.categories)}
-        meanings: list[int | str] = [
-            index.get(key, f"category_id {key} is not in `categories`. Add it; or ids may count from 0 and from 1.")
-            for key in content.objects.written
-        ]
-        images = content.names, content.image_ids, [file] * len(content.names)
-        return Annotations(
-            *images,
-            content.objects,
-            content.categories,
-            meanings,
-            content.named,
-            difficult=content.difficult,
-            item="annotations[{}]",
-        )
+        return cached(Annotations, self.key, [files.annotation_file], lambda: _parse(files.annotation_file))
 
 
 def as_coco(dataset: Dataset) -> dict[str, Any]:
@@ -144,8 +112,8 @@ def is_conversion(file: str) -> bool:
     return DESCRIPTION.encode() in read_start(file, 200)
 
 
-def _parse(file: str) -> _Content:
-    content = _decode(file)
+def _parse(file: str) -> Annotations:
+    content = parse_file(file, lambda text: decode_json(text, _Instances, EXPECTED), limit=MAX_BYTES)
     if not content.categories:
         raise DetlabError(f"{file}: has no `categories`, so its classes are unknown. Export it again with that list.")
     image_ids = _distinct_ids(content.images, f"{file}: `images`")
@@ -174,29 +142,19 @@ def _parse(file: str) -> _Content:
         for key, category in zip(category_ids, content.categories, strict=True)
         if not _is_placeholder(category, content.categories, objects.written)
     ]
-    categories.sort(
-        key=lambda category: int(category[0]) if re.fullmatch(r"-?\d{1,18}", str(category[0])) else math.inf
+    categories.sort(key=lambda pair: int(pair[0]) if re.fullmatch(r"-?\d{1,18}", str(pair[0])) else math.inf)
+    index = {_key(key): position for position, (key, _) in enumerate(categories)}
+    unknown = "category_id {} is not in `categories`. Add it; or ids may count from 0 and from 1."
+    return Annotations(
+        [image.file_name for image in content.images],
+        objects,
+        categories,
+        [index[key] if key in index else unknown.format(key) for key in objects.written],
+        image_ids,
+        named=any(category.name not in (None, "") for category in content.categories),
+        difficult=content.crowds_are_difficult,
+        item="annotations[{}]",
     )
-    named = any(category.name not in (None, "") for category in content.categories)
-    names = [image.file_name for image in content.images]
-    return _Content(names, image_ids, categories, named, objects, content.crowds_are_difficult)
-
-
-def _decode(file: str) -> _Instances:
-    text = read_bytes(Path(file), limit=MAX_BYTES).removeprefix(BOM_UTF8)
-    if b"\0" in text[:16]:
-        raise DetlabError(f"{file}: {NOT_UTF8}")
-    try:
-        return msgspec.json.decode(text, type=_Instances, strict=False)
-    except msgspec.ValidationError as error:
-        raise DetlabError(f"{file}: {error}. {EXPECTED}") from error
-    except RecursionError as error:
-        raise DetlabError(f"{file}: nested too deeply. {EXPECTED}") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        byte = re.search(r"\(byte (\d+)\)", str(error))
-        line = text.count(b"\n", 0, int(byte[1])) + 1 if byte else None
-        advice = "Save it whole as UTF-8, in double quotes, with no NaN, comments or trailing commas."
-        raise DetlabError(str(Problem("bad_labels", file, line, f"{error}. {advice}"))) from error
 
 
 def _key(written: WrittenId | None) -> str:

@@ -6,12 +6,12 @@ from xml.etree.ElementTree import Element
 
 from detlab.data.problems import Finding, LabelError, Problem
 from detlab.data.readers.annotations import NO_BOX, Annotations, Collector, Shape
-from detlab.data.readers.classes import class_name, meanings_by_name
-from detlab.data.readers.formats import Format, image_ids
+from detlab.data.readers.classes import class_name
+from detlab.data.readers.formats import Format
 from detlab.data.readers.formats.voc import line_of, parse_xml
 from detlab.data.readers.layout import SplitFiles
 from detlab.data.readers.naming import split_of
-from detlab.data.readers.tree import read_content, read_start
+from detlab.data.readers.tree import parse_file, read_start
 from detlab.utils.errors import DetlabError
 
 MAX_BYTES = 2**28
@@ -38,10 +38,7 @@ class Cvat(Format):
 
     def read(self, files: SplitFiles) -> Annotations:
         file = files.annotation_file
-        try:
-            root = parse_xml(read_content(file, limit=MAX_BYTES))
-        except LabelError as error:
-            raise DetlabError(str(Problem("bad_labels", file, error.line, str(error)))) from error
+        root = parse_file(file, parse_xml, limit=MAX_BYTES)
         if root.find("track") is not None:
             raise DetlabError(f"{file}: is 'CVAT for video', which is not read. Export the task as 'CVAT for images'.")
         images = root.findall("image")
@@ -64,8 +61,7 @@ class Cvat(Format):
         listed = [class_name(label.findtext("name", "")) for label in labels if not label.findtext("parent")]
         names = list(self.config.names.values()) or list(dict.fromkeys(listed + sorted(objects.written)))
         paths = ["/".join(filter(None, [image.get("subset"), image.get("name")])) for image in images]
-        classes, meanings = list(enumerate(names, start=1)), meanings_by_name(objects.written, names)
-        return Annotations(paths, image_ids(paths), [file] * len(paths), objects, classes, meanings)
+        return Annotations.by_name(paths, objects, names)
 
 
 def _shape(element: Element) -> Shape:

@@ -2,15 +2,16 @@
 
 import math
 import re
-from codecs import BOM_UTF8
+from dataclasses import replace
 
 import msgspec
 
 from detlab.data.problems import Finding, LabelError, Problem
-from detlab.data.readers.annotations import NO_BOX, Collector, Shape
+from detlab.data.readers.annotations import NO_BOX, Annotations, Collector, Shape
 from detlab.data.readers.classes import class_name
 from detlab.data.readers.formats import SidecarFormat
-from detlab.data.readers.tree import NOT_UTF8, read_start
+from detlab.data.readers.layout import SplitFiles
+from detlab.data.readers.tree import decode_json, read_start
 
 WITHOUT_AREA = "point", "points", "line", "linestrip"
 
@@ -31,19 +32,17 @@ class _File(msgspec.Struct, rename="camel"):
 class Labelme(SidecarFormat):
     key, name, suffix, rank = "labelme", "labelme JSON", ".json", 5
     description = "a .json file with `shapes` for each image, beside it or in a `labels` folder"
-    item, max_bytes = "shapes[{}]", 2**28  # a file may hold its whole image
+    max_bytes = 2**28  # a file may hold its whole image
 
     @staticmethod
     def recognises(file: str) -> bool:
         return bool(re.search(rb'"(shapes|imagePath|imageData)"\s*:', read_start(file, 2**16)))
 
+    def read(self, files: SplitFiles) -> Annotations:
+        return replace(super().read(files), item="shapes[{}]")
+
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
-        if b"\0" in content[:16]:
-            raise LabelError(NOT_UTF8)
-        try:
-            written = msgspec.json.decode(content.removeprefix(BOM_UTF8), type=_File, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise LabelError(f"not a file as labelme saves it: {error}. Save it again, whole and as UTF-8.") from error
+        written = decode_json(content, _File, "Save it again from labelme.")
         into.sizes[image] = written.image_width or 0, written.image_height or 0
         shapes = []
         for place, shape in enumerate(written.shapes):

@@ -1,14 +1,16 @@
 """Pascal VOC: an XML file for each image, paired by file name, since `<filename>` is so often wrong."""
 
 import re
+from dataclasses import replace
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from detlab.cfg.yaml_files import MAX_BYTES
 from detlab.data.problems import LabelError
-from detlab.data.readers.annotations import Collector
+from detlab.data.readers.annotations import Annotations, Collector
 from detlab.data.readers.classes import class_name
 from detlab.data.readers.formats import SidecarFormat
+from detlab.data.readers.layout import SplitFiles
 from detlab.data.readers.tree import read_lines
 
 MAX_DEPTH = 32
@@ -19,7 +21,10 @@ FLAGS = {"": False, "0": False, "false": False, "no": False, "unspecified": Fals
 class Voc(SidecarFormat):
     key, name, suffix, rank = "voc", "Pascal VOC", ".xml", 2
     description = "an .xml file for each image, beside it or in an `Annotations` folder"
-    usual_folder, class_files, inclusive, difficult = "Annotations", ("labelmap.txt",), True, True
+    usual_folder, class_file = "Annotations", r"labelmap\.txt"
+
+    def read(self, files: SplitFiles) -> Annotations:
+        return replace(super().read(files), inclusive=True, difficult=True)
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         if not content.strip():
@@ -43,11 +48,11 @@ class Voc(SidecarFormat):
             except LabelError as error:
                 into.faults.append(error.finding(image, file, line_of(item)))
 
-    def order_classes(self, used: list[str]) -> list[str]:
+    def classes(self) -> list[str]:
         """CVAT's label map comes first. It always lists `background`, which is seldom a class."""
         maps = [file for files in self.layout.splits.values() for file in files.class_files]
         lines = [line for file in maps for line in read_lines(file, limit=MAX_BYTES) if line[:1] not in "#"]
-        names = [class_name(line.split(":")[0]) for line in lines]
+        names, used = [class_name(line.split(":")[0]) for line in lines], super().classes()
         return [name for name in dict.fromkeys(names + used) if name != "background" or name in used]
 
 

@@ -3,16 +3,16 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from detlab.data.problems import NO_IMAGE, Finding, LabelError, Problem
 from detlab.data.readers.annotations import Annotations, Collector, Objects
 from detlab.data.readers.classes import MAX_CLASSES, read_class_file
-from detlab.data.readers.formats import SidecarFormat, image_ids
+from detlab.data.readers.formats import SidecarFormat
 from detlab.data.readers.layout import SplitFiles
 from detlab.data.readers.polygons import LongRows
-from detlab.data.readers.tree import Tree, decode_lines
+from detlab.data.readers.tree import decode_lines
 from detlab.utils.errors import DetlabError
 
 EXPECTED = "Write `class x y width height`, with the box's centre and size as fractions of the image."
@@ -24,13 +24,13 @@ MOST_FAULTS_IN_A_FILE = 1000
 class Yolo(SidecarFormat):
     key, name, suffix, rank = "yolo", "YOLO text", ".txt", 1
     description = "a .txt file for each image, beside it or in a `labels` folder that mirrors `images`"
-    class_files, numbered = ("classes.txt", "labels.txt", "_darknet.labels", "*.names"), True
+    class_file, numbered = r"(classes|labels)\.txt|_darknet\.labels|.*\.names", True
 
     def read(self, files: SplitFiles) -> Annotations:
-        objects = self._rows(files)
+        objects = self.objects(files.name)
         ids = [_class_id(text) for text in objects.written]
         used = {key for key in ids if key is not None}
-        names = self.config.names or _listed_names(files.class_files, self.layout.tree, self._highest_count)
+        names = self.config.names or self._listed_names(files.class_files)
         count = int(self.config.options.get("nc", max(used, default=-1) + 1))
         classes = names or {key: str(key) for key in range(count)}
         index = {key: position for position, key in enumerate(classes)}
@@ -38,25 +38,14 @@ class Yolo(SidecarFormat):
             index[key] if key in index else _why_unknown(text, used, classes)
             for text, key in zip(objects.written, ids, strict=True)
         ]
-        images = files.images, image_ids(files.images), files.label_files
-        findings = list(_other_orders(files.class_files, self.layout.tree, self.config.names))
-        return Annotations(
-            *images, objects, [*classes.items()], meanings, bool(names), fractions=True, findings=findings
-        )
+        objects.faults.extend(self._other_orders(files.class_files) if self.config.names else ())
+        return Annotations(files.images, objects, [*classes.items()], meanings, named=bool(names), fractions=True)
 
-    def _rows(self, files: SplitFiles) -> Objects:
-        return self.objects(files, repr((self._keypoint_values, self._has_polygons)))
-
-    def _highest_count(self) -> int:
-        """How many classes `nc` gives, or else the labels of all splits need."""
-        ids = (_class_id(text) or 0 for files in self.layout.splits.values() for text in self._rows(files).written)
-        return int(self.config.options.get("nc", 0)) or max(ids, default=0) + 1
-
-    def collect(self, label_files: Sequence[str]) -> Collector:
+    def collect(self, label_files: Sequence[str]) -> Objects:
         self._long_rows = LongRows()
-        collector = super().collect(label_files)
-        collector.faults += self._long_rows.findings(len(collector.objects().boxes))
-        return collector
+        objects = super().collect(label_files)
+        objects.faults.extend(self._long_rows.findings(len(objects.boxes)))
+        return objects
 
     def parse(self, content: bytes, image: int, file: str, into: Collector) -> None:
         keypoints, most_faults = self._keypoint_values, len(into.faults) + MOST_FAULTS_IN_A_FILE
@@ -92,28 +81,28 @@ class Yolo(SidecarFormat):
     def _has_polygons(self) -> bool:
         return self.layout.tree.trusting or str(self.config.options.get("polygons")).lower() in ("true", "yes")
 
+    def _class_count(self) -> int:
+        """How many classes `nc` gives, or else the labels of all splits need."""
+        return int(self.config.options.get("nc", 0)) or max((_class_id(n) or 0 for n in self.classes()), default=0) + 1
 
-def _listed_names(files: list[str], tree: Tree, expected: Callable[[], int]) -> dict[int, str]:
-    """The longest of the lists beside a split's labels. Each other one must be its start."""
-    lists = sorted(((read_class_file(file, tree, expected), file) for file in files), key=lambda item: -len(item[0]))
-    for names, file in lists:
-        if not names.items() <= lists[0][0].items():
-            raise DetlabError(f"{file} and {lists[0][1]} give different classes. Keep the one that is right.")
-    return lists[0][0] if lists else {}
+    def _listed_names(self, files: list[str]) -> dict[int, str]:
+        """The longest of the lists beside a split's labels. Each other one must be its start."""
+        lists = {file: read_class_file(file, self.layout.tree, self._class_count) for file in files}
+        longest = max(lists, key=lambda file: len(lists[file]), default="")
+        for file, names in lists.items():
+            if not names.items() <= lists[longest].items():
+                raise DetlabError(f"{file} and {longest} give different classes. Keep the one that is right.")
+        return lists.get(longest, {})
 
-
-def _other_orders(files: list[str], tree: Tree, configured: Mapping[int, str]) -> Iterator[Finding]:
-    """A labelling tool's own list, where it gives a class another id than the config does."""
-    known = set(configured.values())
-    for file in files if configured else ():
-        with suppress(DetlabError):  # a file that is no list of classes contradicts nothing
-            for key, name in read_class_file(file, tree, configured.__len__).items():
-                if name in known and configured.get(key) != name:
-                    cause = (
-                        f"'{name}' is class {key} here, but not in `names`. Make them agree, or remove the wrong list."
-                    )
-                    yield Finding(NO_IMAGE, Problem("unusable_splits", file, None, cause))
-                    break
+    def _other_orders(self, files: list[str]) -> Iterator[Finding]:
+        """A labelling tool's own list, where it gives a class another id than the config does."""
+        names, known = self.config.names, set(self.config.names.values())
+        cause = "'{1}' is class {0} here, but not in `names`. Make them agree, or remove the wrong list."
+        for file in files:
+            with suppress(DetlabError):  # a file that is no list of classes contradicts nothing
+                listed = read_class_file(file, self.layout.tree, names.__len__).items()
+                if moved := [(key, name) for key, name in listed if name in known and names.get(key) != name]:
+                    yield Finding(NO_IMAGE, Problem("unusable_splits", file, None, cause.format(*moved[0])))
 
 
 def _fields(line: str) -> list[str]:
