@@ -103,11 +103,11 @@ class LabelFinder:
     def _class_files(self, folders: set[str]) -> list[str]:
         """The lists of classes that are nearest to the labels. labelImg writes one into each folder."""
         is_list = re.compile(self.kind.class_file, re.IGNORECASE).fullmatch
-        while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.root}/")} - {"/"}:
+        while folders := {folder for folder in folders if f"{folder}/".startswith(f"{self.root}/")}:
             names = {folder: self.tree.names(folder, ".txt", ".names", ".labels") for folder in sorted(folders)}
             if files := [f"{folder}/{name}" for folder in names for name in filter(is_list, names[folder])]:
                 return files
-            folders = set(map(dirname, folders))
+            folders = {dirname(folder) for folder in folders if folder != dirname(folder)}
         return []
 
     def _mispaired(self, files: SplitFiles, finders: Collection["LabelFinder"]) -> Iterator[Finding]:

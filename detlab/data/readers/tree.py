@@ -114,7 +114,7 @@ def _list(folder: str) -> Listing:
     """The content of a folder, which is empty if the folder does not exist."""
     folders, files = [], []
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(folder or "/") as entries:
             for entry in entries:
                 name = entry.name
                 if name.startswith(CLUTTER_STARTS):
