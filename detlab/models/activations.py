@@ -19,6 +19,10 @@ from detlab.models.registry import Factory, Registry, parameters_of
 
 ACTIVATIONS = Registry("activation")
 Registered = TypeVar("Registered", bound=Factory)
+TORCH_ONLY = (  # the rest of torch.nn's activations that keep their input's shape
+    *(nn.CELU, nn.Hardshrink, nn.Hardsigmoid, nn.Hardtanh, nn.LogSigmoid, nn.LogSoftmax, nn.RReLU, nn.SELU),
+    *(nn.Softmax, nn.Softmax2d, nn.Softmin, nn.Softplus, nn.Softshrink, nn.Softsign, nn.Tanhshrink, nn.Threshold),
+)
 
 
 def register_activation(name: str, *aliases: str) -> Callable[[Registered], Registered]:
@@ -188,6 +192,19 @@ class AconC(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gap = (self.p1 - self.p2).to(x.dtype) * x
         return gap * torch.sigmoid(self.beta.to(x.dtype) * gap) + self.p2.to(x.dtype) * x
+
+
+def _torch_factory(kind: type[nn.Module]) -> Factory:
+    def factory(**arguments: Any) -> nn.Module:
+        return kind(**arguments)
+
+    settings = [parameter for name, parameter in parameters_of(kind).items() if name != "inplace"]
+    factory.__signature__ = inspect.Signature(settings)  # type: ignore[attr-defined]
+    factory.__qualname__, factory.__doc__ = kind.__name__, f"PyTorch's nn.{kind.__name__}"
+    return factory
+
+
+ACTIVATIONS.fallbacks |= {f"torch_{kind.__name__.lower()}": _torch_factory(kind) for kind in TORCH_ONLY}
 
 
 def _per_channel(channels: int, value: float) -> nn.Parameter:

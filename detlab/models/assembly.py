@@ -37,7 +37,7 @@ def check_shapes(spec: ModelSpec, modules: nn.ModuleList, features: list[Feature
     """
     if side > 4 * MAX_STRIDE:
         raise DetlabError(f"{spec.source}: its strides only fit images in steps of {side:,} px. Use powers of two.")
-    outputs = {IMAGE: torch.zeros(1, 3, side, side)}
+    outputs = {IMAGE: torch.zeros(1, spec.channels, side, side)}
     modules.eval()
     for layer, module, feature in zip(spec.layers, modules, features, strict=True):
         with blaming(spec, layer):
@@ -86,7 +86,7 @@ def blaming(spec: ModelSpec, layer: Layer) -> Iterator[None]:
 
 def _build(spec: ModelSpec, seed: int) -> tuple[nn.ModuleList, list[Feature]]:
     modules = nn.ModuleList()
-    features = {IMAGE: Feature(3, 1, "the image")}
+    features = {IMAGE: Feature(spec.channels, 1, "the image")}
     totals = dict.fromkeys(LIMITS, 0.0)
     for layer in spec.layers:
         inputs, stack = [features[source] for source in layer.inputs], []

@@ -18,9 +18,11 @@ from detlab.models.spec import IMAGE, REGIONS, ModelSpec
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.seeding import torch_seeded
 
+LUMA = 0.299, 0.587, 0.114  # the shares of red, green and blue in grey, by ITU-R BT.601 as in OpenCV
+
 
 class Detector(nn.Module):
-    """Takes RGB images [B, 3, H, W] in 0..1, with sides that are multiples of `stride`.
+    """Takes RGB images [B, 3, H, W] in 0..1, with sides that are multiples of `stride`. A grey model converts them.
 
     Each initial weight depends on the seed and its own name alone, so the choice of activation shifts none.
     """
@@ -45,6 +47,9 @@ class Detector(nn.Module):
         self._fill_sites(seed)
 
     def forward(self, images: Tensor) -> Any:
+        if self.spec.channels == 1 and images.shape[1] == 3:
+            red, green, blue = (share * plane for share, plane in zip(LUMA, images.split(1, dim=1), strict=True))
+            images = red + green + blue
         outputs = {IMAGE: images}
         for layer, module in zip(self.spec.layers, self.model, strict=True):
             inputs = [outputs[source] for source in layer.inputs]

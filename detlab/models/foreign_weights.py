@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detlab.models.blocks.conv import Conv, ParallelConvs
+from detlab.models.blocks.conv import Conv, Conv2, ParallelConvs
 from detlab.models.detector import Detector
 from detlab.models.dialects import ForeignFile, is_foreign, translate
+from detlab.models.held_layers import as_held, under_our_names
 from detlab.models.pickles import InertObject, modules_of, plain_copy, read_pickle, tensors_of
 from detlab.models.sites import Activation, Rule, activation_of
 from detlab.models.spec import ModelSpec, resolve
@@ -38,11 +39,11 @@ def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
         config = plain_copy(vars(pickled).get("yaml"))
         if not (isinstance(config, dict) and is_foreign(config)):
             raise DetlabError("holds no YOLOv5 or Ultralytics detector. Give a checkpoint as their training saves it.")
-        modules, names = modules_of(pickled), plain_copy(vars(pickled).get("names"))
+        modules, names = under_our_names(modules_of(pickled)), plain_copy(vars(pickled).get("names"))
     except DetlabError as error:
         raise DetlabError(f"{path}: {error}") from error
 
-    spec, modules = _with_branches_left(_spec(config, str(path)), modules)
+    spec, modules = _with_branches_left(_spec(config, modules, str(path)), modules)
     model = _with_activations(spec, modules)
     _check_settings(model, modules)
     model.class_names, model.imgsz = _class_names(names, spec.classes), _training_size(checkpoint)
@@ -54,12 +55,12 @@ def read_foreign(path: Path) -> tuple[Detector, dict[str, Tensor]]:
     return model, tensors
 
 
-def _spec(config: dict[str, Any], source: str) -> ModelSpec:
-    """Resolve a checkpoint's YAML as Ultralytics does, ignoring unknown keys and defaulting to the first scale."""
+def _spec(config: dict[str, Any], modules: dict[str, InertObject], source: str) -> ModelSpec:
+    """Take the kinds of layer and their connections from a checkpoint's YAML, and their sizes from its modules."""
     known = {key: value for key, value in config.items() if key in ForeignFile.model_fields and key != "activation"}
     if isinstance(scales := config.get("scales"), dict):
         known["scale"] = config.get("scale") or next(iter(scales), None)
-    return resolve(translate(known, source), source)
+    return resolve(as_held(translate(known, source), modules), source)
 
 
 def _with_branches_left(spec: ModelSpec, modules: dict[str, InertObject]) -> tuple[ModelSpec, dict[str, InertObject]]:
@@ -85,11 +86,10 @@ def _activation(place: str, module: InertObject) -> Activation:
 
 def _with_activations(spec: ModelSpec, modules: dict[str, InertObject]) -> Detector:
     """The network with what the file holds at each site, whatever its YAML asked for."""
-    activations = {
-        name: _activation(f"{spec.source}: {name}", module) for name, module in modules.items() if name.endswith(".act")
-    }
     model = Detector(spec)
     sites = model.sites()
+    held = (name for name in modules if name in sites or name.endswith(".act"))
+    activations = {name: _activation(f"{spec.source}: {name}", modules[name]) for name in held}
     for name in sorted(sites.keys() ^ activations.keys()):
         if name in sites or activations[name].name != "identity":
             raise _changed_code(spec, name)
@@ -119,11 +119,13 @@ def _changed_code(spec: ModelSpec, place: str) -> DetlabError:
 
 
 def _tensors(modules: dict[str, InertObject], model: Detector) -> dict[str, Tensor]:
-    wanted, tensors = model.state_dict(), {}
+    wanted, sites, tensors = model.state_dict(), model.sites(), {}
     for prefix, module in modules.items():
         for key, tensor in tensors_of(module).items():
-            name = f"{prefix}.{key}".replace(".act.", ".act.function.")
-            if ".act." in name and name in wanted and tensor.numel() in (1, wanted[name].numel()):
+            name = (
+                f"{prefix}.function.{key}" if prefix in sites else f"{prefix}.{key}".replace(".act.", ".act.function.")
+            )
+            if ".function." in name and name in wanted and tensor.numel() in (1, wanted[name].numel()):
                 tensor = tensor.flatten().expand(wanted[name].numel()).reshape(wanted[name].shape)  # one PReLU for all
             if not name.endswith(DERIVED):
                 tensors[name] = tensor
@@ -156,6 +158,8 @@ def _unfuse(model: nn.Module, tensors: dict[str, Tensor]) -> bool:
     for name, module in model.named_modules():
         if f"{name}.conv.bias" not in tensors:
             continue
+        if isinstance(module, Conv2):
+            tensors.setdefault(f"{name}.cv2.weight", torch.zeros_like(module.get_parameter("cv2.weight")))
         if isinstance(module, ParallelConvs):
             _part_branches(name, module, tensors)
         elif isinstance(module, Conv) and isinstance(module.bn, nn.BatchNorm2d):

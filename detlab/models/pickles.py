@@ -28,7 +28,9 @@ class InertObject:
 def read_pickle(path: Path) -> Any:
     """The content of a file that `torch.save` wrote, with an `InertObject` for each object."""
     if not path.is_file():
-        raise DetlabError(f"{path}: no such file. detlab downloads no weights; give the path of a file that you have.")
+        raise DetlabError(
+            f"{path}: no such file. Give the path or the https address of the weights; a name alone is not downloaded."
+        )
     try:
         _check_sums(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)

@@ -13,10 +13,14 @@ SUPPLIED = ("channels", "inputs", "classes", "activation")  # by the builder, to
 
 
 class Registry:
-    """Factories by name. Case and underscores do not count: `LeakyReLU` finds `leaky_relu`."""
+    """Factories by name. Case and underscores do not count: `LeakyReLU` finds `leaky_relu`.
+
+    The `fallbacks` are not listed, and leave their names free: a plug-in that takes one is used in its place.
+    """
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
+        self.fallbacks: dict[str, Factory] = {}
         self._factories: dict[str, Factory] = {}
         self._names: dict[str, str] = {}
 
@@ -37,16 +41,20 @@ class Registry:
             self._names[_folded(spelling)] = name
         self._factories[name] = factory
 
+    def name_of(self, spelling: str) -> str | None:
+        """Return the registered name that `spelling` stands for, if there is one."""
+        folded = _folded(spelling)
+        return self._names.get(folded) or next((name for name in self.fallbacks if _folded(name) == folded), None)
+
     def find(self, spelling: str) -> str:
-        """The registered name that `spelling` stands for."""
-        if _folded(spelling) not in self._names:
-            raise DetlabError(
-                f"Unknown {self.kind} '{spelling}'. {suggest(spelling, self)} Load your own with --plugin FILE.py."
-            )
-        return self._names[_folded(spelling)]
+        """Return the registered name that `spelling` stands for, or raise an error that suggests one."""
+        if name := self.name_of(spelling):
+            return name
+        advice = suggest(spelling, [*self, *self.fallbacks], most=40)
+        raise DetlabError(f"Unknown {self.kind} '{spelling}'. {advice} Load your own with --plugin FILE.py.")
 
     def __getitem__(self, name: str) -> Factory:
-        return self._factories[name]
+        return self._factories[name] if name in self._factories else self.fallbacks[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._factories)

@@ -114,7 +114,7 @@ def parse_activation(text: str) -> Activation:
     except (SyntaxError, ValueError, TypeError, RecursionError):
         raise unreadable from None
 
-    name = ACTIVATIONS.find(spelling.replace("-", "_"))
+    name = _find(spelling.replace("-", "_"), bool(from_torch))
     if from_torch:
         keywords.pop("inplace", None)
         positional = [value for value in positional if not isinstance(value, bool)]  # also `inplace`
@@ -127,12 +127,24 @@ def parse_activation(text: str) -> Activation:
 
 def activation_of(class_name: str, attributes: Mapping[str, Any]) -> Activation:
     """Identify the activation of another library's module, from its class's name and its attributes."""
-    name = ACTIVATIONS.find(class_name)
+    name = _find(class_name, from_torch=True)
     settings = parameters_of(ACTIVATIONS[name]).keys() - SUPPLIED
     keywords = {
         key: value for key, value in attributes.items() if key in settings and isinstance(value, float | int | str)
     }
     return Activation(name, bind(name, ACTIVATIONS[name], (), keywords))
+
+
+def _find(spelling: str, from_torch: bool) -> str:
+    """Find an activation's registered name. A bare `selu` is not PyTorch's, as weights may mean a plug-in by it."""
+    torchs = ACTIVATIONS.name_of(f"torch_{spelling}")
+    if ACTIVATIONS.name_of(spelling) or not torchs:
+        return ACTIVATIONS.find(spelling)
+    if not from_torch:
+        raise DetlabError(
+            f"Unknown activation '{spelling}'. Write {torchs} for PyTorch's, or load your own with --plugin FILE.py."
+        )
+    return torchs
 
 
 def _items(text: str) -> list[str]:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from detlab.cfg.schema import Schema
-from detlab.models.blocks import aggregation, pooling, resampling, routing, timm_backbone  # noqa: F401
+from detlab.models.blocks import aggregation, backbones, plain, pooling, resampling, routing, timm_backbone  # noqa: F401
 from detlab.models.blocks.registry import BLOCKS, Channels, Ratio, Repeats
 from detlab.models.heads import anchor_based, anchor_free  # noqa: F401  (importing a block registers it)
 from detlab.models.registry import bind, parameters_of
@@ -50,6 +50,7 @@ class Row(Schema):
 class ModelFile(Schema):
     activation: str | None = None
     classes: int = Field(80, ge=1, le=MAX_CLASSES)
+    channels: Literal[1, 3] = 3
     scales: dict[str, Scale] = Field({})
     backbone: list[Any] = Field(min_length=1, max_length=MAX_LAYERS)
     neck: list[Any] = Field([], max_length=MAX_LAYERS)
@@ -80,6 +81,7 @@ class ModelSpec:
     classes: int
     layers: tuple[Layer, ...]
     rules: tuple[Rule, ...]
+    channels: int = 3  # of the image that the layers read, which is grey or RGB
 
     def changed(self, *, act: str | None = None, classes: int | None = None) -> Self:
         """Copy the spec with further activation rules, which win over its own, or with another class count."""
@@ -116,7 +118,8 @@ class ModelSpec:
             rows[layer.region].append(row | ({"name": layer.name} if layer.name else {}))
         last_for_all = max((index for index, rule in enumerate(self.rules) if rule.target == "*"), default=0)
         activation = ",".join(map(str, self.rules[last_for_all:])) or None
-        return {"activation": activation, "classes": self.classes, **rows, "head": rows["head"][0]}
+        grey = {"channels": 1} if self.channels == 1 else {}
+        return {"activation": activation, "classes": self.classes, **grey, **rows, "head": rows["head"][0]}
 
     def _reference(self, layer: Layer, source: int) -> str | int:
         if source == layer.index - 1:
@@ -141,7 +144,7 @@ def resolve(document: dict[str, Any], source: str, scale: str | None = None) -> 
                 layers.append(_resolve_row(row, region, layers, file.scales[scale] if scale else None))
     except DetlabError as error:
         raise DetlabError(f"{place}: {error}") from error
-    return ModelSpec(source, file.classes, tuple(layers), tuple(rules))
+    return ModelSpec(source, file.classes, tuple(layers), tuple(rules), file.channels)
 
 
 def choose_scale(scales: dict[str, Scale], name: str | None) -> str | None:

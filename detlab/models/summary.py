@@ -86,7 +86,7 @@ def summarise(model: Detector, imgsz: int = 640) -> Summary:
     for layer, module, feature in zip(model.spec.layers, model.model, model.features, strict=True):
         side = round(imgsz / feature.stride)
         shape = None if layer.region == "head" else (feature.channels, side, side)
-        inside = {site: name for site, name in activations.items() if site.startswith(f"model.{layer.index}.")}
+        inside = {site: name for site, name in activations.items() if site.split(".")[1] == str(layer.index)}
         place = layer.index, layer.region, layer.name, layer.block, layer.inputs
         layers.append(LayerSummary(*place, shape, count_parameters(module), inside))
 

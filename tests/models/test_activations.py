@@ -53,6 +53,20 @@ def test_each_follows_its_definition(text):
     torch.testing.assert_close(values_of(text, LINE[::100]), DEFINITIONS[text](LINE[::100]))
 
 
+@pytest.mark.parametrize("name", sorted(set(torch.nn.modules.activation.__all__) - {"GLU", "MultiheadAttention"}))
+def test_every_activation_of_torch_can_be_named_and_stored(name):
+    arguments = {
+        "Threshold": (0.1, -2.0),
+        "Hardtanh": (-2.0, 3.0),
+        "Softmax": (1,),
+        "Softmin": (1,),
+        "LogSoftmax": (1,),
+    }
+    given, x = arguments.get(name, ()), torch.linspace(-5, 5, 24).view(1, 2, 3, 4)
+    stored = str(parse_activation(f"nn.{name}{given}"))
+    torch.testing.assert_close(parse_activation(stored).build(2).eval()(x), getattr(torch.nn, name)(*given).eval()(x))
+
+
 def test_quick_gelu_stays_near_gelu():
     assert 0.02 < (values_of("quick_gelu", LINE) - values_of("gelu", LINE)).abs().max() < 0.021
 
@@ -88,6 +102,7 @@ def test_spellings(text, meaning):
     ("text", "message"),
     [
         ("sillu", "Did you mean 'silu'"),
+        ("selu", "Write torch_selu"),
         ("", "empty"),
         ("relu(1)", "Too many arguments"),
         ("leaky_relu(slope=1)", "negative_slope"),

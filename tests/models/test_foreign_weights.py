@@ -7,6 +7,7 @@ import subprocess
 import sys
 import types
 
+import cv2
 import pytest
 import torch
 from hypothesis import given
@@ -47,16 +48,73 @@ BRANCHED = {  # the blocks of the large YOLOv9 models, in a small one
         [[10, 12], 1, "Detect", ["nc"]],
     ],
 }
+EDITED = {  # the modules and arguments that no published file uses
+    "nc": 3,
+    "names": ["a", "b", "c"],
+    "backbone": [
+        [-1, 1, "HGStem", [8, 16]],
+        [-1, 2, "HGBlock", [8, 16, 3, False, True]],
+        [-1, 2, "HGBlock", [8, 16, 5, True]],
+        [-1, 1, "ResNetLayer", [16, 4, 1, False, 2]],
+        [-1, 1, "GhostBottleneck", [16, 3, 1]],
+        [-1, 1, "GhostBottleneck", [24, 5, 2]],
+        [-1, 2, "RepC3", [16]],
+        [-1, 1, "RepC3", [16, 0.5]],
+        [-1, 2, "C1", [16]],
+        [-1, 1, "C3x", [16, True, 2]],
+        [-1, 1, "C2fPSA", [16]],
+        [-1, 1, "Conv", [16, [1, 7], [1, 1]]],
+        [-1, 1, "DWConv", [16, "(5, 3)", 1, 2]],
+        [-1, 1, "Conv2", [16, 16, 3, 1]],
+        [-1, 1, "RepConv", [16, 16, 3, 2]],
+        [-1, 1, "RepVGGDW", [16]],
+        [-1, 1, "ConvTranspose", [16]],
+        [-1, 1, "Bottleneck", [16, True, 2, [[3, 1], 5], 1.0]],
+        [-1, 1, "C2f", [16, True, 2]],
+        [-1, 1, "C2", [16, True, 2, 0.25]],
+        [-1, 1, "BottleneckCSP", [16, True, 2, 0.25]],
+        [-1, 1, "C3k2", [16, True, 0.5, False, 2]],
+    ],
+    "head": [
+        [-1, 1, "nn.Conv2d", [16, 16, 3, 2, 1]],
+        [-1, 1, "nn.BatchNorm2d", []],
+        [-1, 1, "nn.Softplus", [2]],
+        [-1, 1, "DWConvTranspose2d", [16, 4, 2, 1]],
+        [-1, 1, "nn.GroupNorm", [4, 16]],
+        [-1, 2, "nn.PReLU", []],
+        [-1, 1, "nn.Dropout", [0.1]],
+        [-1, 1, "nn.AvgPool2d", [2]],
+        [-1, 1, "nn.ConvTranspose2d", [16, 3, 2, 1, 1]],
+        [-1, 1, "nn.MaxPool2d", [[1, 3], 1, [0, 1]]],
+        [-1, 1, "ResNetLayer", [16, 16, 1, True]],
+        [-1, 1, "nn.Upsample", ["None", 2, "bilinear", True]],
+        [-1, 1, "ConvTranspose", [16, 4, 2, 1, False]],
+        [-1, 1, "nn.ReLU", []],  # which the peer runs in place, so that the head's -2 is activated too
+        [[21, -2], 1, "Detect", ["nc"]],
+    ],
+}
+SCALED = {
+    "nc": 64,
+    "width_multiple": 0.25,
+    "backbone": [
+        [-1, 1, "Conv", [32, 3, 2]],
+        [-1, 1, "GhostConv", [64, 3, 2]],
+        [-1, 1, "C3k2", [64, False]],
+        [-1, 1, "Conv", [256, 3, 2]],
+        [-1, 1, "A2C2f", [256, True, 1]],
+    ],
+    "head": [[[2, 4], 1, "Detect", ["nc"]]],
+}
 
 
 @pytest.fixture(scope="module")
 def build_peer(peer_file):
     from ultralytics.nn.tasks import DetectionModel, yaml_model_load
 
-    def build(name, **changes):
+    def build(name, ch=3, **changes):
         torch.manual_seed(0)
         config = yaml_model_load(peer_file(name)) if name else copy.deepcopy(BRANCHED)
-        return DetectionModel(config | changes, verbose=False)
+        return DetectionModel(config | copy.deepcopy(changes), ch=ch, verbose=False)
 
     return build
 
@@ -93,6 +151,80 @@ def test_outputs_equal_the_peers(name, build_peer, settle, tmp_path):
     peer = build_peer(name, **NARROWED.get(name, {}))
     images = settle(peer)
     assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_edited_network_gives_the_peers_outputs(fused, build_peer, settle, tmp_path, write_model):
+    peer = build_peer(None, **EDITED, activation="torch.nn.SELU()")
+    images = settle(peer)
+    from_yaml = detlab.build_model(write_model(EDITED))
+    assert count_parameters(from_yaml) == count_parameters(peer) - 16 + 2 * 15  # DFL's constants; PReLU by channel
+    assert {name.partition("(")[0] for name in from_yaml.site_activations().values()} == {
+        *("silu", "relu", "prelu", "torch_softplus")
+    }
+    model = load_weights(save(peer.fuse(verbose=False) if fused else peer, tmp_path / "peer.pt"))
+    save_weights(tmp_path / "ours.safetensors", model)
+    assert_same_outputs(load_weights(tmp_path / "ours.safetensors"), peer, images)
+
+
+def with_rows(**arguments):
+    """The scaled network with other arguments in some rows, which are named by their module."""
+    return SCALED | {"backbone": [[*row[:3], arguments.get(row[2], row[3])] for row in SCALED["backbone"]]}
+
+
+@pytest.mark.parametrize(
+    ("built", "stored"),
+    [
+        pytest.param(with_rows(GhostConv=[256, 3, 2], C3k2=[256, False]), SCALED, id="as wide as the classes"),
+        pytest.param(SCALED | {"scale": "l"}, SCALED | {"scale": ""}, id="no scales"),
+        pytest.param(
+            with_rows(C3k2=[64, False, 0.5, False, 2, False]),
+            with_rows(C3k2=[64, False, 0.5, 2, False]),
+            id="C3k2 before it had attention",
+        ),
+        pytest.param(SCALED | {"nc": 5, "reg_max": 8}, SCALED, id="another head"),
+    ],
+)
+def test_the_modules_count_where_the_yaml_gives_another_network(built, stored, build_peer, settle, tmp_path):
+    peer = build_peer(None, **built)
+    peer.yaml = stored
+    images = settle(peer)
+    assert_same_outputs(load_weights(save(peer, tmp_path / "peer.pt")), peer, images)
+
+
+def test_a_depthwise_head_that_kept_its_width_in_fine_tuning(build_peer, settle, tmp_path):
+    peer = build_peer(None)
+    head = peer.model[-1]
+    type(head).legacy = False
+    head.cv3 = type(head)(80, ch=[16, 16]).cv3
+    for level in head.cv3:
+        level[2] = nn.Conv2d(80, 4, 1)
+    images = settle(peer)
+    model = load_weights(save(peer, tmp_path / "peer.pt"))
+    assert_same_outputs(model, peer, images)
+    assert model.spec.to_document()["head"]["class_width"] == 80
+    usual = load_weights(
+        save(build_peer(None, nc=80), tmp_path / "usual.pt")
+    ).spec.to_document()  # stored runs are known by this
+    assert not {"class_width", "box_width", "channels"} & {*usual, *usual["head"]}
+
+
+@pytest.mark.parametrize("key", ["channels", "ch"])
+def test_a_grey_model_sees_what_the_peers_loader_gives(key, build_peer, settle, tmp_path):
+    peer = build_peer(None, ch=1, **SCALED)
+    peer.yaml[key] = peer.yaml.pop("channels")
+
+    def as_loaded(_, inputs):
+        return torch.stack(
+            [torch.tensor(cv2.cvtColor(x.permute(1, 2, 0).numpy(), cv2.COLOR_RGB2GRAY))[None] for x in inputs[0]]
+        )
+
+    with peer.register_forward_pre_hook(as_loaded):
+        images = settle(peer)
+    model = load_weights(save(peer, tmp_path / "peer.pt"))
+    peer.register_forward_pre_hook(as_loaded)
+    assert_same_outputs(model, peer, images)
 
 
 def test_each_site_is_what_the_file_holds(build_peer, settle, tmp_path):
@@ -192,8 +324,9 @@ def test_half_precision_loads_without_the_peer(build_peer, tmp_path):
     [
         (lambda peer: delattr(peer.model[1], "bn"), r"model\.1\.bn\.weight is missing"),
         (lambda peer: peer.model[1].register_buffer("extra", torch.ones(1)), r"model\.1\.extra has no place"),
-        (lambda peer: peer.yaml.update(nc=5), "has the shape"),
-        (lambda peer: setattr(peer.model[1], "act", nn.Softsign()), r"model\.1\.act: Unknown activation 'Softsign'"),
+        (lambda peer: setattr(peer.model[1].bn, "bias", nn.Parameter(torch.ones(3))), "has the shape"),
+        (lambda peer: peer.yaml.update(channels=4), "4 channels"),
+        (lambda peer: setattr(peer.model[1], "act", nn.GLU()), r"model\.1\.act: Unknown activation 'GLU'"),
         (lambda peer: setattr(peer.model[12], "act", nn.ReLU()), r"differ from its own YAML at model\.12"),
         (lambda peer: setattr(peer.model[12].conv, "dilation", (1, 1)), r"own YAML at model\.12\.conv\.dilation"),
         (lambda peer: setattr(peer.model[9].m[0], "add", False), r"own YAML at model\.9\.m\.0\.add"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from detlab.models.blocks.registry import BLOCKS
 from detlab.models.catalogue import build_model, load_spec
-from detlab.models.dialects import MODULES
+from detlab.models.dialects import MODULES, TORCH_LAYERS
 from detlab.models.summary import inspect_model
 from detlab.utils.errors import DetlabError
 
@@ -73,11 +73,16 @@ def test_mistakes_name_the_file_the_layer_and_the_remedy(path, value, message, s
         (["activaton"], "nn.ReLU()", "Did you mean 'activation'"),
         (["activation"], "exec('1')", "Unknown activation 'exec'"),
         (["head", 0, 2], "C3TR", "layer 3: detlab has no module 'C3TR'"),
-        (["head", 0, 2], "ConvTranspose", "layer 3: detlab has no module 'ConvTranspose'"),
+        (["head", 0, 2], "nn.Linear", "layer 3: detlab has no module 'nn.Linear'"),
+        (["head", 0], [-1, 1, "nn.Conv2d", [5, 16, 1]], r"layer 3 .*channels"),
+        (["head", 0], [-1, 1, "nn.AvgPool2d", [[1, 2]]], "by one factor"),
+        (["head", 0], [-1, 1, "nn.ZeroPad2d", [100_000]], "by one factor"),
+        (["head", 0], [-1, 1, "nn.GroupNorm", [4, 16, 0.1, True, "cuda"]], "takes only"),
+        (["head", 0], [-1, 1, "RepConv", [64, 3]], "channels twice"),
         (["head", 0, 2], "print('x')", "layer 3: detlab has no module"),
         (["head", 0, 0], 9, r"layer 3 .*earlier layers are 0 to 2"),
         (["head", 0], [-1, 1, "C3"], r"layer 3: expected a row of \[from"),
-        (["head", 0, 3], [64, True, 4], "builds C3 only with 1 as its argument 3"),
+        (["head", 0], [-1, 1, "Focus", [64, 3, 2]], "builds Focus only with 1 as its argument 3"),
         (["head", 1, 3], [5, "anchors"], "layer 4: Detect is given 5 classes, but `nc` is 2"),
         (["head", 1, 2], "Pose", "Pose is a head for pose"),
         (["anchors"], [[8, 8, 12, 20]], "needs 2 lists"),
@@ -109,6 +114,12 @@ def test_an_activation_in_a_row_is_honoured(small, write_model):
     theirs = build_model(write_model(changed(FOREIGN, ["backbone", 0, 3], [20, 6, 2, 2, 1, 1, "nn.ReLU()"])))
     for model in (ours, theirs):
         assert [site for site, name in model.site_activations().items() if name != "silu"] == ["model.0.act"]
+
+
+def test_a_row_that_is_an_activation_is_a_site(write_model):
+    file = write_model(changed(FOREIGN, ["head", 0], [-1, 1, "nn.LeakyReLU", [0.2, True]]) | {"names": ["a", "b"]})
+    assert inspect_model(file).layers[3].activations == {"model.3": "leaky_relu(negative_slope=0.2)"}
+    assert set(build_model(file, act="relu").site_activations().values()) == {"relu"}
 
 
 @pytest.mark.parametrize("act", [False, None, "None"])
@@ -154,7 +165,9 @@ def paths(value, start=()):
     return [path for key, child in children for path in [(*start, key), *paths(child, (*start, key))]]
 
 
-WORDS = st.sampled_from([*BLOCKS, *MODULES, "previous", "image", "fine", "nc", "anchors", "None", "relu"])
+WORDS = st.sampled_from(
+    [*BLOCKS, *BLOCKS.fallbacks, *MODULES, *TORCH_LAYERS, "previous", "image", "fine", "nc", "anchors", "None", "relu"]
+)
 SCALARS = st.none() | st.booleans() | st.integers(-3, 9) | st.floats() | st.text(max_size=3) | WORDS
 VALUES = (
     SCALARS

@@ -11,6 +11,7 @@ from detlab.models.curves import curve
 from detlab.models.plugins import load_plugins, loaded_plugin_files
 from detlab.models.sites import parse_activation
 from detlab.models.summary import summarise
+from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights, save_weights
 from detlab.utils.errors import DetlabError
 
@@ -76,6 +77,67 @@ def test_an_own_activation_trains_and_scores_the_same_when_reloaded(plugin, tiny
     start, trained = detlab.build_model(tiny["model"], act="snake"), detlab.load(result.weights)
     assert not torch.equal(*(model.get_parameter("model.0.act.function.alpha") for model in (start, trained)))
     assert detlab.val(weights=result.weights, data=tiny["data"], device="cpu").metrics == result.metrics
+
+
+HEAD = """
+from torch import nn
+
+import detlab
+from detlab.models.heads.base import Head, cell_centres, per_cell
+from detlab.models.heads.predictions import Predictions, decode_boxes
+from detlab.models.losses.anchor_free import AnchorFreeLoss
+
+
+@detlab.register_block("Coupled")
+class Coupled(Head):
+    def __init__(self, inputs, classes, bins: int = 8, *, activation):
+        super().__init__(inputs, classes)
+        self.bins = bins
+        self.levels = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(x.channels, 32, 3, padding=1), activation(32), nn.Conv2d(32, 4 * bins + classes, 1))
+            for x in inputs
+        )
+
+    def forward(self, features):
+        boxes, scores = per_cell(self.levels, features).split([4 * self.bins, self.classes], dim=-1)
+        return Predictions(boxes.unflatten(-1, (4, -1)), scores, *cell_centres(features, self.strides))
+
+    def decode(self, found):
+        return decode_boxes(found.box_logits, found.centres, found.strides), found.class_logits.float().sigmoid()
+
+    def loss(self, settings):
+        return AnchorFreeLoss(self.strides, self.bins, settings)
+"""
+
+
+def test_an_own_head_trains_reloads_and_is_part_of_the_runs_identity(plugin, tiny, write_model, tmp_path):
+    plugin.write_text(HEAD)
+    load_plugins([plugin])
+    rows = {"backbone": [[-1, 1, "Conv", [16, 7, 8]]], "head": [[[0], 1, "Coupled", ["nc", 4]]]}
+    options = tiny | {"model": str(write_model(rows)), "act": "head=relu", "out": tmp_path / "run"}
+    result = detlab.train(**options)
+    trained = detlab.load(result.weights)
+    start = detlab.build_model(options["model"], nc=trained.spec.classes)
+    assert (trained.head.bins, trained.site_activations()["model.1.levels.0.1"]) == (4, "relu")
+    assert not torch.equal(*(model.head.levels[0][2].weight for model in (start, trained)))
+    assert detlab.val(weights=result.weights, data=tiny["data"], device="cpu").metrics == result.metrics
+    other_classes = detlab.build_model(options["model"], nc=9)
+    assert transfer(trained, other_classes) == ["model.1.levels.0.2.weight", "model.1.levels.0.2.bias"]
+
+    plugin.write_text(HEAD.replace(".sigmoid()", ".sigmoid().square()"))
+    load_plugins([plugin])
+    with pytest.raises(DetlabError, match=r"block 'Coupled'.* changed"):
+        detlab.train(**options, resume=True)
+
+
+@pytest.mark.parametrize("name", ["RepConv", "C3x"])
+def test_a_plugin_keeps_a_name_that_detlab_has_since_learnt(name, write_model):
+    detlab.register_block(name)(lambda channels, out: torch.nn.Conv2d(channels, out, 1))
+    detlab.register_activation("selu")(torch.nn.Tanh)
+    rows = {"backbone": [[-1, 1, name, [8]]], "head": [[[0], 1, "Detect", ["nc"]]], "activation": "nn.SELU()"}
+    model = detlab.build_model(write_model(rows))
+    assert type(model.model[0]) is torch.nn.Conv2d
+    assert set(model.site_activations().values()) == {"selu"}
 
 
 def test_weights_name_the_plugin_that_they_need(small, write_model, tmp_path):

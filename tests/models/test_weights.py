@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import detlab
 from detlab.models.catalogue import build_model
 from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights, save_weights
@@ -98,8 +99,51 @@ def test_only_sites_with_another_activation_are_reset(small, write_model):
     assert transfer(source, target) == [f"model.0.act.function.{name}" for name in ("p1", "p2", "beta")]
 
 
-def test_weights_of_another_network_are_refused(small, write_model):
-    source = build_model(write_model(small))
+def test_another_network_gets_what_fits(small, write_model, warned):
+    source = build_model(write_model(small), seed=1)
     small["backbone"][0]["out"] = 16
-    with pytest.raises(DetlabError, match=r"do not fit .*model\.0\.conv\.weight has the shape"):
-        transfer(source, build_model(write_model(small), nc=7))
+    target = build_model(write_model(small))
+    reset, given = transfer(source, target), source.state_dict()
+    assert {name.rpartition(".")[0] for name in reset} == {"model.0.conv", "model.0.bn", "model.1.cv1.conv"}
+    assert all(torch.equal(tensor, given[name]) for name, tensor in target.state_dict().items() if name not in reset)
+    assert "holds another network" in warned[0]
+
+
+def test_layers_and_levels_are_found_after_an_inserted_one(small, write_model):
+    source = build_model(write_model(small), seed=1)
+    small["backbone"].insert(1, {"block": "C3", "out": 8})
+    small["neck"].append({"block": "Conv", "out": 24, "kernel": 3, "stride": 2})
+    small["head"] |= {"from": ["coarse", "previous"], "class_width": 8}
+    target = build_model(write_model(small))
+    reset = transfer(source, target)
+    assert all(name.startswith(("model.1.", "model.4.", "model.5.cv2.1.", "model.5.cv3.1.")) for name in reset)
+    torch.testing.assert_close(target.model[2].state_dict(), source.model[1].state_dict())
+    torch.testing.assert_close(target.head.cv3[0].state_dict(), source.head.cv3[1].state_dict())
+
+
+@pytest.mark.parametrize("channels", [(3, 1), (1, 3)])
+def test_grey_and_colour_models_start_from_each_other(channels, small, write_model, settle):
+    source, target = (build_model(write_model(small | {"channels": count}), seed=count).eval() for count in channels)
+    grey = settle(source, side=16)[:, :1].expand(-1, 3, -1, -1)
+    assert transfer(source, target) == []
+    torch.testing.assert_close(target.decode(target(grey)), source.decode(source(grey)), rtol=1e-4, atol=1e-4)
+
+
+def test_weights_of_which_next_to_nothing_fits_are_refused(small, write_model):
+    other = {"backbone": [{"block": "Conv", "out": 64, "kernel": 5}], "head": {"block": "AnchorDetect"}}
+    with pytest.raises(DetlabError, match=r"do not fit .*only 0 of its"):
+        transfer(build_model(write_model(small)), build_model(write_model(other)))
+
+
+@pytest.mark.slow
+def test_a_grey_model_trains_predicts_and_exports(tiny, shapes, write_model, tmp_path):
+    file = write_model("channels: 1\n" + Path(tiny["model"]).read_text())
+    result = detlab.train(**tiny | {"model": str(file)}, out=tmp_path / "run")
+    assert detlab.load(result.weights).model[0].conv.in_channels == 1
+    exported = detlab.export(result.weights, tmp_path / "grey.onnx").path
+    image = next((shapes.parent / "images/val").iterdir())
+    ours, theirs = (
+        detlab.Predictor(weights, conf=0.001, device="cpu")(image) for weights in (result.weights, exported)
+    )
+    assert len(ours.scores)
+    assert ours.scores[:5] == pytest.approx(theirs.scores[:5], rel=1e-3)

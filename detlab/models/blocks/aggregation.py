@@ -9,11 +9,11 @@ from detlab.models.blocks.attention import area_attention_unit, psa_unit
 from detlab.models.blocks.bottlenecks import bottleneck, compact_inverted, rep_bottleneck
 from detlab.models.blocks.conv import Conv
 from detlab.models.blocks.csp import CrossStage, c3
-from detlab.models.blocks.registry import Channels, Count, Ratio, Repeats, Stride, register_block
+from detlab.models.blocks.registry import Channels, Count, Ratio, Repeats, Stride, fallback_block, register_block
 from detlab.models.sites import ActivationFactory
 
 
-def _aggregate(first: Tensor, latest: Tensor, links: Iterable[nn.Module]) -> Tensor:
+def aggregate(first: Tensor, latest: Tensor, links: Iterable[nn.Module]) -> Tensor:
     """Pass `latest` down the `links`, and concatenate `first` with the output of each."""
     pieces = [first]
     for link in links:
@@ -35,7 +35,7 @@ class Chain(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.cv1(x)
-        return self.cv2(_aggregate(x, x.chunk(2, dim=1)[1], self.m))
+        return self.cv2(aggregate(x, x.chunk(2, dim=1)[1], self.m))
 
 
 @register_block("C2f")
@@ -45,12 +45,13 @@ def c2f(
     repeats: Repeats = 1,
     shortcut: bool = False,
     expansion: Ratio = 0.5,
+    groups: Channels | None = None,
     *,
     activation: ActivationFactory,
 ) -> Chain:
     """Build YOLOv8's C2f, a chain of bottlenecks."""
     hidden = int(out * expansion)
-    units = (bottleneck(hidden, hidden, shortcut, expansion=1, activation=activation) for _ in range(repeats))
+    units = (bottleneck(hidden, hidden, shortcut, 3, 1, groups, activation=activation) for _ in range(repeats))
     return Chain(channels, out, hidden, units, activation)
 
 
@@ -61,12 +62,23 @@ def c2f_cib(
     repeats: Repeats = 1,
     shortcut: bool = False,
     large_kernel: bool = False,
+    expansion: Ratio | None = None,
     *,
     activation: ActivationFactory,
 ) -> Chain:
     """Build YOLOv10's chain of compact inverted blocks (Wang et al., arXiv 2405.14458)."""
-    units = (compact_inverted(out // 2, shortcut, large_kernel, activation) for _ in range(repeats))
-    return Chain(channels, out, out // 2, units, activation)
+    hidden = int(out * (expansion or 0.5))
+    units = (compact_inverted(hidden, shortcut, large_kernel, activation) for _ in range(repeats))
+    return Chain(channels, out, hidden, units, activation)
+
+
+@fallback_block("C2fPSA")
+def c2f_psa(
+    channels: int, out: Channels, repeats: Repeats = 1, expansion: Ratio = 0.5, *, activation: ActivationFactory
+) -> Chain:
+    """Build a chain of attention units."""
+    hidden = int(out * expansion)
+    return Chain(channels, out, hidden, (psa_unit(hidden, False, activation) for _ in range(repeats)), activation)
 
 
 @register_block("C3k2")
@@ -79,6 +91,7 @@ def c3k2(
     attention: bool = False,
     shortcut: bool = True,
     gated: bool = False,
+    groups: Channels | None = None,
     *,
     activation: ActivationFactory,
 ) -> Chain:
@@ -89,8 +102,8 @@ def c3k2(
 
     def unit() -> nn.Module:
         if c3k and not attention:
-            return c3(hidden, hidden, 2, shortcut, first_kernel=3, activation=activation)
-        plain = bottleneck(hidden, hidden, shortcut, activation=activation)
+            return c3(hidden, hidden, 2, shortcut, first_kernel=3, groups=groups, activation=activation)
+        plain = bottleneck(hidden, hidden, shortcut, groups=groups, activation=activation)
         return nn.Sequential(plain, psa_unit(hidden, gated, activation)) if attention else plain
 
     return Chain(channels, out, hidden, (unit() for _ in range(repeats)), activation)
@@ -131,7 +144,7 @@ class A2C2f(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         first = self.cv1(x)
-        y = self.cv2(_aggregate(first, first, self.m))
+        y = self.cv2(aggregate(first, first, self.m))
         return y if self.gamma is None else x + self.gamma.to(y.dtype)[:, None, None] * y
 
 
@@ -167,4 +180,4 @@ class GELAN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.cv1(x)
-        return self.cv4(_aggregate(x, x.chunk(2, dim=1)[1], (self.cv2, self.cv3)))
+        return self.cv4(aggregate(x, x.chunk(2, dim=1)[1], (self.cv2, self.cv3)))

@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from detlab.models.blocks.registry import Channels, Fusable, Kernel, Padding, Stride, register_block
+from detlab.models.blocks.registry import (
+    Channels,
+    Fusable,
+    Kernel,
+    Kernels,
+    Padding,
+    Stride,
+    fallback_block,
+    register_block,
+)
 from detlab.models.sites import ActivationFactory
 
 TENSOR_CORE_WIDTH = 64  # output channels
@@ -45,11 +54,11 @@ class Conv(Fusable):
         self,
         channels: int,
         out: Channels,
-        kernel: Kernel = 1,
+        kernel: Kernels = 1,
         stride: Stride = 1,
         groups: Channels = 1,
         dilation: Stride = 1,
-        padding: Padding | None = None,
+        padding: Padding | tuple[Padding, Padding] | None = None,
         linear: bool = False,
         *,
         activation: ActivationFactory,
@@ -57,7 +66,9 @@ class Conv(Fusable):
         super().__init__()
         if not (channels and out):
             raise ValueError("a convolution inside it has no channels; raise `out` or `expansion`")
-        padding = dilation * (kernel - 1) // 2 if padding is None else padding
+        if padding is None:
+            height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
+            padding = dilation * (height - 1) // 2, dilation * (width - 1) // 2
         self.conv = nn.Conv2d(channels, out, kernel, stride, padding, dilation, groups, bias=False)
         self.bn: nn.Module = batch_norm(out)
         self.act = nn.Identity() if linear else activation(out)
@@ -72,18 +83,41 @@ class Conv(Fusable):
             self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
 
 
+@fallback_block("Conv2")
+class Conv2(Conv):
+    """A Conv with a 1×1 convolution beside its own. The two share the BatchNorm, and fuse into one."""
+
+    def __init__(
+        self, channels: int, out: Channels, kernel: Kernel = 3, stride: Stride = 1, *, activation: ActivationFactory
+    ) -> None:
+        super().__init__(channels, out, kernel, stride, activation=activation)
+        self.cv2: nn.Conv2d | None = nn.Conv2d(channels, out, 1, stride, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if self.cv2 is None else self.act(self.bn(self.conv(x) + self.cv2(x)))
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        if self.cv2 is not None:
+            self.conv.weight += F.pad(self.cv2.weight, [self.conv.kernel_size[0] // 2] * 4)
+            self.cv2 = None
+        super().fuse()
+
+
 @register_block("DWConv")
 def depthwise(
     channels: int,
     out: Channels,
-    kernel: Kernel = 1,
+    kernel: Kernels = 1,
     stride: Stride = 1,
     linear: bool = False,
+    dilation: Stride | None = None,
     *,
     activation: ActivationFactory,
 ) -> Conv:
     """Build a Conv with as many groups as its channels allow."""
-    return Conv(channels, out, kernel, stride, math.gcd(channels, out), linear=linear, activation=activation)
+    groups = math.gcd(channels, out)
+    return Conv(channels, out, kernel, stride, groups, dilation or 1, linear=linear, activation=activation)
 
 
 @register_block("GhostConv")
@@ -94,14 +128,15 @@ class GhostConv(nn.Module):
         self,
         channels: int,
         out: Channels,
-        kernel: Kernel = 1,
+        kernel: Kernels = 1,
         stride: Stride = 1,
         linear: bool = False,
+        groups: Channels | None = None,
         *,
         activation: ActivationFactory,
     ) -> None:
         super().__init__()
-        self.cv1 = Conv(channels, out // 2, kernel, stride, linear=linear, activation=activation)
+        self.cv1 = Conv(channels, out // 2, kernel, stride, groups or 1, linear=linear, activation=activation)
         self.cv2 = depthwise(out // 2, out // 2, 5, linear=linear, activation=activation)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -135,12 +170,16 @@ class ParallelConvs(Fusable):
             delattr(self, name)
 
 
-def rep_conv(channels: int, activation: ActivationFactory) -> ParallelConvs:
+@fallback_block("RepConv")
+def rep_conv(
+    channels: int, out: Channels, stride: Stride = 1, groups: Channels = 1, *, activation: ActivationFactory
+) -> ParallelConvs:
     """Build a 3×3 and a 1×1 convolution side by side."""
-    large, small = (Conv(channels, channels, kernel, linear=True, activation=activation) for kernel in (3, 1))
-    return ParallelConvs(activation(channels), conv1=large, conv2=small)
+    large, small = (Conv(channels, out, k, stride, groups, linear=True, activation=activation) for k in (3, 1))
+    return ParallelConvs(activation(out), conv1=large, conv2=small)
 
 
+@fallback_block("RepVGGDW")
 def large_depthwise(channels: int, activation: ActivationFactory) -> ParallelConvs:
     """Build a 7×7 and a 3×3 depthwise convolution side by side."""
     large, small = (depthwise(channels, channels, kernel, linear=True, activation=activation) for kernel in (7, 3))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from detlab.models.blocks.bottlenecks import bottleneck, ghost_bottleneck
-from detlab.models.blocks.conv import Conv, batch_norm
-from detlab.models.blocks.registry import Channels, Kernel, Ratio, Repeats, register_block
+from detlab.models.blocks.conv import Conv, batch_norm, rep_conv
+from detlab.models.blocks.registry import Channels, Kernel, Kernels, Ratio, Repeats, fallback_block, register_block
 from detlab.models.sites import ActivationFactory
 
 
@@ -33,22 +33,53 @@ def c3(
     out: Channels,
     repeats: Repeats = 1,
     shortcut: bool = True,
-    first_kernel: Kernel = 1,
+    first_kernel: Kernels = 1,
     expansion: Ratio = 0.5,
+    groups: Channels | None = None,
+    second_kernel: Kernels | None = None,
     *,
     activation: ActivationFactory,
 ) -> CrossStage:
-    """Build a cross stage of bottlenecks. With a `first_kernel` of 3 it is known as C3k."""
+    """Build a cross stage of bottlenecks. With kernels of 3 it is known as C3k, and with 1×3 and 3×1 as C3x."""
     hidden = int(out * expansion)
-    units = (bottleneck(hidden, hidden, shortcut, first_kernel, 1, activation=activation) for _ in range(repeats))
+    units = (
+        bottleneck(hidden, hidden, shortcut, first_kernel, 1, groups, second_kernel, activation=activation)
+        for _ in range(repeats)
+    )
     return CrossStage(channels, out, hidden, units, activation)
 
 
 @register_block("C3Ghost")
-def c3_ghost(channels: int, out: Channels, repeats: Repeats = 1, *, activation: ActivationFactory) -> CrossStage:
+def c3_ghost(
+    channels: int, out: Channels, repeats: Repeats = 1, expansion: Ratio | None = None, *, activation: ActivationFactory
+) -> CrossStage:
     """Build a cross stage of Ghost bottlenecks."""
-    units = (ghost_bottleneck(out // 2, activation) for _ in range(repeats))
-    return CrossStage(channels, out, out // 2, units, activation)
+    hidden = int(out * (expansion or 0.5))
+    units = (ghost_bottleneck(hidden, hidden, activation=activation) for _ in range(repeats))
+    return CrossStage(channels, out, hidden, units, activation)
+
+
+@fallback_block("RepC3")
+class RepC3(nn.Module):
+    """A cross stage of RepConvs whose two paths are added (RT-DETR; Zhao et al., arXiv 2304.08069)."""
+
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        repeats: Repeats = 1,
+        expansion: Ratio = 1.0,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__()
+        hidden = int(out * expansion)
+        self.cv1, self.cv2 = (Conv(channels, hidden, activation=activation) for _ in range(2))
+        self.m = nn.Sequential(*(rep_conv(hidden, hidden, activation=activation) for _ in range(repeats)))
+        self.cv3 = nn.Identity() if hidden == out else Conv(hidden, out, activation=activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv3(self.cv2(x) + self.m(self.cv1(x)))
 
 
 @register_block("C2")
@@ -61,14 +92,16 @@ class C2(nn.Module):
         out: Channels,
         repeats: Repeats = 1,
         shortcut: bool = True,
+        expansion: Ratio | None = None,
+        groups: Channels | None = None,
         *,
         activation: ActivationFactory,
     ) -> None:
         super().__init__()
-        hidden = out // 2
+        hidden = int(out * (expansion or 0.5))
         self.cv1 = Conv(channels, 2 * hidden, activation=activation)
         self.m = nn.Sequential(
-            *(bottleneck(hidden, hidden, shortcut, 3, 1, activation=activation) for _ in range(repeats))
+            *(bottleneck(hidden, hidden, shortcut, 3, 1, groups, activation=activation) for _ in range(repeats))
         )
         self.cv2 = Conv(2 * hidden, out, activation=activation)
 
@@ -88,14 +121,19 @@ class BottleneckCSP(nn.Module):
         repeats: Repeats = 1,
         shortcut: bool = True,
         first_kernel: Kernel = 1,
+        expansion: Ratio | None = None,
+        groups: Channels | None = None,
         *,
         activation: ActivationFactory,
     ) -> None:
         super().__init__()
-        hidden = out // 2
+        hidden = int(out * (expansion or 0.5))
         self.cv1 = Conv(channels, hidden, activation=activation)
         self.m = nn.Sequential(
-            *(bottleneck(hidden, hidden, shortcut, first_kernel, 1, activation=activation) for _ in range(repeats))
+            *(
+                bottleneck(hidden, hidden, shortcut, first_kernel, 1, groups, activation=activation)
+                for _ in range(repeats)
+            )
         )
         self.cv3 = nn.Conv2d(hidden, hidden, 1, bias=False)
         self.cv2 = nn.Conv2d(channels, hidden, 1, bias=False)

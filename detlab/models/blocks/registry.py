@@ -17,6 +17,7 @@ Repeats = Annotated[int, Field(ge=1, le=256)]
 Count = Annotated[int, Field(ge=0, le=256)]
 Padding = Annotated[int, Field(ge=0, le=63)]
 Kernel = Annotated[int, Field(ge=1, le=63)]
+Kernels = Kernel | tuple[Kernel, Kernel]  # a pair is the height and the width
 Stride = Annotated[int, Field(ge=1, le=64)]
 Ratio = Annotated[float, Field(gt=0, le=16)]
 
@@ -49,6 +50,16 @@ def register_block(name: str) -> Callable[[Registered], Registered]:
 
     def register(block: Registered) -> Registered:
         BLOCKS.add(block, name)
+        return block
+
+    return register
+
+
+def fallback_block(name: str) -> Callable[[Registered], Registered]:
+    """Register a shipped block whose name a plug-in may take, since stored models may use a plug-in of that name."""
+
+    def register(block: Registered) -> Registered:
+        BLOCKS.fallbacks[name] = block
         return block
 
     return register

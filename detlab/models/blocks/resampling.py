@@ -1,14 +1,16 @@
 """Blocks that change the resolution."""
 
+import math
 from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from detlab.models.blocks.conv import Conv, depthwise
-from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, register_block
+from detlab.models.blocks.registry import Channels, Kernel, Padding, Stride, fallback_block, register_block
 from detlab.models.sites import ActivationFactory
 
 
@@ -38,9 +40,48 @@ class Upsample(nn.Upsample):
 class ConvTranspose(nn.ConvTranspose2d):
     """Enlarge a feature map by `factor` with a transposed convolution, which has no activation."""
 
-    def __init__(self, channels: int, out: Channels, factor: Stride = 2) -> None:
-        super().__init__(channels, out, factor, factor)
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        factor: Stride = 2,
+        kernel: Kernel | None = None,
+        padding: Padding | None = None,
+        output_padding: Padding | None = None,
+        depthwise: bool | None = None,
+    ) -> None:
+        groups = math.gcd(channels, out) if depthwise else 1
+        super().__init__(channels, out, kernel or factor, factor, padding or 0, output_padding or 0, groups)
         self.output = out, 1 / factor
+
+
+@fallback_block("UpConv")
+class UpConv(Conv):
+    """A Conv whose convolution is transposed, and enlarges the map by `factor`. Without `norm`, it has a bias."""
+
+    def __init__(
+        self,
+        channels: int,
+        out: Channels,
+        kernel: Kernel = 2,
+        factor: Stride = 2,
+        padding: Padding = 0,
+        norm: bool = True,
+        linear: bool = False,
+        *,
+        activation: ActivationFactory,
+    ) -> None:
+        super().__init__(channels, out, linear=linear, activation=activation)
+        self.conv: Any = nn.ConvTranspose2d(channels, out, kernel, factor, padding, bias=not norm)
+        self.bn = self.bn if norm else nn.Identity()
+        self.output = out, 1 / factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.bn(self.conv(x)))
+
+    def fuse(self) -> None:
+        if isinstance(self.bn, nn.BatchNorm2d):
+            self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn, transpose=True), nn.Identity()
 
 
 @register_block("MaxPool")

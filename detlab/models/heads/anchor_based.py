@@ -94,9 +94,6 @@ class AnchorDetect(Head):
     def outputs(self) -> list[nn.Module]:
         return list(self.m)
 
-    def class_branches(self) -> list[nn.Module]:
-        return []
-
     def class_rows(self) -> dict[nn.Module, Tensor]:
         return dict.fromkeys(
             self.m, torch.arange(self.anchors.shape[1] * (5 + self.classes)).view(-1, 5 + self.classes)

@@ -20,6 +20,11 @@ from detlab.models.sites import ActivationFactory
 EARLY_TARGETS = 3.0, 0.6  # the sum of one box's soft class targets early in training: one-to-many, one-to-one
 
 
+def usual_widths(finest: int, classes: int, bins: int) -> dict[str, int]:
+    """Return the hidden widths of a head whose first level has `finest` channels, where its arguments give none."""
+    return {"box_width": max(16, finest // 4, 4 * bins), "class_width": max(finest, min(classes, 100))}
+
+
 @register_block("Detect")
 class Detect(Head):
     """A box branch (`cv2`) and a class branch (`cv3`) on each level.
@@ -36,6 +41,7 @@ class Detect(Head):
         depthwise: bool = False,
         end_to_end: bool = False,
         class_width: Channels | None = None,
+        box_width: Channels | None = None,
         *,
         activation: ActivationFactory,
     ) -> None:
@@ -57,8 +63,9 @@ class Detect(Head):
                 for x in inputs
             )
 
-        box_width = max(16, inputs[0].channels // 4, 4 * bins)
-        self.class_width = class_width = class_width or max(inputs[0].channels, min(classes, 100))
+        usual = usual_widths(inputs[0].channels, classes, bins)
+        box_width = box_width or usual["box_width"]
+        self.class_width = class_width = class_width or usual["class_width"]
         self.cv2, self.cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)
         if end_to_end:
             self.one2one_cv2, self.one2one_cv3 = branch(box_width, 4 * bins), branch(class_width, classes, depthwise)

@@ -27,7 +27,10 @@ class HeadLoss(Protocol):
 
 
 class Head(Fusable, ABC):
-    """The last layer of a detector. It reads one feature map for each level."""
+    """The last layer of a detector. It reads one feature map for each level.
+
+    A head of your own needs `forward`, `decode` and, to be trained, `loss`. The other methods are optional.
+    """
 
     nms_free = False
     """Whether `decode` gives one box for each object, so that the top scores are the detections."""
@@ -45,7 +48,6 @@ class Head(Fusable, ABC):
         """Return the loss that trains this head. It is asked for once the head is on its device."""
         raise DetlabError(f"The head {type(self).__name__} cannot be trained: give it a `loss` method.")
 
-    @abstractmethod
     def adapt(
         self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int, priors: bool
     ) -> None:
@@ -58,17 +60,17 @@ class Head(Fusable, ABC):
         """Return the arguments that keep the hidden layers as they are when the number of classes changes."""
         return {}
 
-    @abstractmethod
     def outputs(self) -> list[nn.Module]:
         """Return the convolutions that give the predictions."""
+        return []
 
-    @abstractmethod
     def class_branches(self) -> list[nn.Module]:
         """Return the layers that serve the class scores alone."""
+        return []
 
-    @abstractmethod
     def class_rows(self) -> dict[nn.Module, Tensor]:
         """Return the channels [G, R] of each output with class scores. In each of G groups, the last C are classes."""
+        return {}
 
 
 def cell_centres(features: Sequence[Tensor], strides: Sequence[float]) -> tuple[Tensor, Tensor]:
