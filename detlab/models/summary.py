@@ -17,6 +17,7 @@ from detlab.models.plugins import load_plugins
 from detlab.models.weights import load_weights
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic, refuse_foreign
+from detlab.utils.remote_files import local_file
 
 MAX_IMGSZ = 8192
 
@@ -55,12 +56,13 @@ def inspect_model(
 ) -> Summary:
     """Summarise a shipped name, a model YAML or a checkpoint. `save` is a file for its resolved YAML."""
     load_plugins()
-    holds_weights = Path(model).suffix.lower() in WEIGHT_SUFFIXES
+    file = local_file(model)
+    holds_weights = file.suffix.lower() in WEIGHT_SUFFIXES
     if holds_weights and scale:
         raise DetlabError(f"{model}: the network in a weights file has one size only. Leave out --scale.")
-    if save and (save.suffix.lower() not in (".yaml", ".yml") or save.resolve() == Path(model).resolve()):
+    if save and (save.suffix.lower() not in (".yaml", ".yml") or save.resolve() == file.resolve()):
         raise DetlabError(f"--save {save}: give a .yaml file other than the model's own.")
-    spec = (load_weights(Path(model)).spec if holds_weights else load_spec(model, scale)).changed(act=act, classes=nc)
+    spec = (load_weights(file).spec if holds_weights else load_spec(model, scale)).changed(act=act, classes=nc)
     summary = summarise(Detector(spec.without_downloads()), imgsz)
     if save:
         refuse_foreign(save, lambda content: content == _signed(content.partition(b"\n")[2]))

@@ -49,7 +49,8 @@ def _check_share(source: Detector, target: Detector, loaded: dict[str, Tensor]) 
             f"{source.spec.source}: the weights do not fit {target.spec.source}: only {fits:,} of its {wanted:,} "
             "parameters have a counterpart. Leave out --model to train the network in the weights."
         )
-    if _outline(source) != _outline(target) or source.spec.layers[-1].block != target.spec.layers[-1].block:
+    same_head = source.spec.layers[-1].block == target.spec.layers[-1].block
+    if fits < wanted and not (same_head and _outline(source) == _outline(target)):
         log.warning(
             f"{source.spec.source} holds another network than {target.spec.source}. Its weights fill {fits:,} of "
             f"the {wanted:,} parameters ({fits / wanted:.0%}), and the rest start from scratch."
