@@ -15,6 +15,7 @@ _HOMES = {
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
     "load": "detlab.api.networks",
+    "dataset": "detlab.api.datasets",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
@@ -25,6 +26,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from detlab.ablation.comparison import compare as compare
     from detlab.api.ablation import ablate as ablate
+    from detlab.api.datasets import dataset as dataset
     from detlab.api.exporting import export as export
     from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor

@@ -9,6 +9,7 @@ from detlab.cfg.shipped import shipped
 from detlab.cfg.translation import is_foreign, translate_file, translate_keys
 from detlab.cfg.yaml_files import parse_yaml, read_yaml
 from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.remote_files import local_file
 
 Options = dict[str, Any]
 PATHS = ("data", "weights", "model", "recipe")
@@ -66,10 +67,15 @@ def parse_assignments(assignments: Iterable[str]) -> Options:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[Any, Any], source: str = "") -> Options:
-    """Put `changes` on top of `base`, group by group. A new length of the run replaces the old, in whichever unit."""
+    """Put `changes` on top of `base`, group by group. A new length of the run replaces the old, in whichever unit.
+
+    Weights at an address become their file in the cache, so that no stored option holds a password.
+    """
     new_length = any(changes.get(key) is not None for key in LENGTHS)
     kept = {key: value for key, value in base.items() if not (new_length and key in LENGTHS)}
-    return _merge_groups(kept, translate_keys(changes, base, source))
+    merged = _merge_groups(kept, translate_keys(changes, base, source))
+    weights = merged.get("weights")
+    return merged | {"weights": str(local_file(weights))} if weights and isinstance(weights, str | Path) else merged
 
 
 def _merge_groups(base: Mapping[str, Any], changes: Mapping[Any, Any]) -> Options:

@@ -26,6 +26,7 @@ from detlab.utils.devices import describe
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import read_json, write_json
 from detlab.utils.folders import locked
+from detlab.utils.remote_files import without_secrets
 
 WRITTEN = (
     "split.json",
@@ -129,6 +130,6 @@ def _environment(plan: Plan) -> dict[str, Any]:
         "cores": os.cpu_count(),
         "device": describe(plan.device),
         "ranks": ranks.count(),
-        "command": sys.argv,
+        "command": [without_secrets(word) for word in sys.argv],
         "identity": plan.identity,
     }
