@@ -22,6 +22,8 @@ def val(
     batch: int | None = None,
     conf: float = 0.001,
     iou: float = 0.7,
+    precision: float | None = None,
+    recall: float | None = None,
     device: str | int = "auto",
     act: str | None = None,
     skip_bad: bool = False,
@@ -30,7 +32,7 @@ def val(
     evaluator: Literal["detlab", "pycocotools"] = "detlab",
     out: str | Path | None = None,
 ) -> "ValResult":
-    """Score weights on a dataset, or a COCO results file.
+    """Score weights or a COCO results file, choose a confidence, and explain the mistakes.
 
     Args:
         weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
@@ -40,23 +42,29 @@ def val(
         batch: Images in a batch (by the device and the size).
         conf: The score that a detection must exceed.
         iou: The overlap above which NMS suppresses a box.
+        precision: Choose the confidence with the best recall at this precision, such as 0.95 (the best F1).
+        recall: Choose the confidence with the best precision at this recall.
         device: cpu, cuda, or a GPU's number.
         act: Score the weights under another activation than they were trained with.
         skip_bad: Leave out images with faulty labels.
         gt: A COCO annotation file, to score --detections against.
         detections: COCO results, or the predictions.json of Ultralytics or of predict, to score on --data or --gt.
         evaluator: pycocotools runs the reference itself.
-        out: A folder for the metrics, the detections and the plots. Without it, nothing is written.
+        out: A folder for the metrics, the detections, the plots and report.html. Without it, nothing is written.
     """
+    from detlab.evaluation.analysis import Analysis
     from detlab.evaluation.coco_files import read_ground_truth
+    from detlab.evaluation.operating_point import Target
     from detlab.evaluation.result_files import read_results
     from detlab.evaluation.scores import ValResult
-    from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_evaluation
+    from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_analysis
+    from detlab.utils.console import log
     from detlab.utils.files import write_json
 
     for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
         if value not in choices:
             raise DetlabError(f"{name} is {value!r}. {suggest(value, choices)}")
+    target = Target(precision, recall)
     for name in ("config.yaml", "metrics.json", *EVALUATION_FILES):
         if out and os.path.lexists(Path(out, name)):
             raise DetlabError(f"{out} already holds {name}, and is never overwritten. Give another --out.")
@@ -79,6 +87,7 @@ def val(
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
         truth, found = validator.truth, validator.detections(network, batch)
+        found = replace(found, predicted=found.one_class_a_box())
     elif detections and data and not (weights or gt):
         from detlab.evaluation.result_files import read_results_on_data
 
@@ -89,9 +98,16 @@ def val(
     else:
         raise DetlabError("Give --weights and --data to score a model, or --detections with --data or with --gt.")
 
-    scores, file = vars(score(truth, found, evaluator=evaluator)), Path(weights) if weights else None
-    result = ValResult(**scores, weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
+    analysis = Analysis(truth, found, target)
+    scores, file = analysis.scores, Path(weights) if weights else None
+    if evaluator == "pycocotools":
+        judged = score(truth, found, evaluator=evaluator)
+        scores = replace(scores, metrics=judged.metrics, per_class=judged.per_class, dense=judged.dense)
+    if scores.unreached and (precision or recall):
+        log.warning(scores.unreached)
+    result = ValResult(**vars(scores), weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
     if out:
-        write_evaluation(Path(out), truth, found, image_path=dataset.path if dataset else None)
+        title = f"{weights or detections} on {gt or f'{data} ({split})'}"
+        write_analysis(Path(out), analysis, title=title, image_path=dataset.path if dataset else None)
         write_json(Path(out, "metrics.json"), result)
     return result

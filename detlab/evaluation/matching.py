@@ -33,8 +33,9 @@ class MatchTable:
 
     truth: GroundTruth
     required: NDArray[np.bool_]  # [M, S] the objects that are to be found in each size range
-    cap: int  # every rank is below it
+    cap: int  # the ranks below it are scored
 
+    sources: Indices  # [D] index into the detections that were matched
     images: Indices  # [D]
     labels: Indices  # [D]
     scores: NDArray[np.float64]  # [D]
@@ -44,6 +45,14 @@ class MatchTable:
     rows: Indices  # [K] ascending index into D
     matched: NDArray[np.uint16]  # [K, S] bit t: it took an object at IOU_THRESHOLDS[t]
     hits: NDArray[np.uint16]  # [K, S] bit t: it took a required object
+    objects: Indices  # [K] the required object that it took at IoU 0.5, or -1
+
+    def at_iou_50(self) -> tuple[Indices, NDArray[np.bool_]]:
+        """Return [D] the object that each detection found at IoU 0.5, or -1, and [D] whether it is a false positive."""
+        objects, false = np.full(len(self.scores), -1), self.fits[:, 0].copy()
+        objects[self.rows] = self.objects
+        false[self.rows] &= self.matched[:, 0] & 1 == 0
+        return objects, false
 
 
 def fitting_cap(truth: GroundTruth) -> int:
@@ -52,24 +61,25 @@ def fitting_cap(truth: GroundTruth) -> int:
     return COCO_CAP if most <= COCO_CAP else -(-2 * most // 100) * 100
 
 
-def match(truth: GroundTruth, detections: Detections) -> MatchTable:
-    """Match up to `fitting_cap`. A worse detection never changes a better one's match, so it serves lower caps."""
+def match(truth: GroundTruth, detections: Detections, *, uncapped: bool = False) -> MatchTable:
+    """Match up to `fitting_cap`, or all. A worse detection never changes a better one's match, so any cap is served."""
     cap = fitting_cap(truth)
     part_of_class = np.bincount(detections.labels).cumsum() // DETECTIONS_AT_ONCE
     parts = part_of_class[detections.labels]
 
     def match_part(part: int) -> MatchTable:
-        return _match(truth, detections.select(np.flatnonzero(parts == part)), cap)
+        sources = np.flatnonzero(parts == part)
+        return _match(truth, detections.select(sources), sources, len(detections) if uncapped else cap)
 
     tables = in_threads(match_part, np.unique(part_of_class).tolist() or [0])
     starts = np.cumsum([0, *(len(table.scores) for table in tables[:-1])])
     rows = np.concatenate([table.rows + start for table, start in zip(tables, starts, strict=True)])
-    columns = "images", "labels", "scores", "ranks", "fits", "matched", "hits"
+    columns = "sources", "images", "labels", "scores", "ranks", "fits", "matched", "hits", "objects"
     joined = {name: np.concatenate([getattr(table, name) for table in tables]) for name in columns}
     return MatchTable(truth, tables[0].required, cap, rows=rows, **joined)
 
 
-def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
+def _match(truth: GroundTruth, detections: Detections, sources: Indices, cap: int) -> MatchTable:
     class_count = len(truth.classes)
     order = best_first(truth, detections, within=detections.labels)
     images, labels = detections.images[order], detections.labels[order]
@@ -86,16 +96,18 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
     pairs = find_pairs(boxes, groups, truth, object_groups, least_iou=IOU_THRESHOLDS[0])
     rows, row_of_pair = np.unique(by_group[pairs.detections], return_inverse=True)
 
-    def winners(allowed: Bits) -> Bits:
-        won = np.zeros(len(rows), np.uint64)
-        np.add.at(won, row_of_pair, greedy_match(pairs, allowed))  # each bit is won once, so sums are unions
-        return won
+    def by_row(won: Bits) -> Bits:
+        unions = np.zeros(len(rows), np.uint64)
+        np.add.at(unions, row_of_pair, won)  # each bit is won once, so sums are unions
+        return unions
 
     required = _in_sizes(truth.areas) & ~truth.crowd[:, None]
     thresholds = (1 << np.searchsorted(IOU_THRESHOLDS, pairs.ious, side="right")) - 1
     wanted = required[pairs.objects]
-    hits = winners(_pack(thresholds[:, None] * wanted))
-    ignored = winners(_pack(thresholds[:, None] * ~wanted) & ~hits[row_of_pair])
+    hits = by_row(won := greedy_match(pairs, _pack(thresholds[:, None] * wanted)))
+    ignored = by_row(greedy_match(pairs, _pack(thresholds[:, None] * ~wanted) & ~hits[row_of_pair]))
+    objects, taken = np.full(len(rows), -1), np.flatnonzero(_unpack(won)[:, 0] & 1)
+    objects[row_of_pair[taken]] = pairs.objects[taken]
 
     kept = ranks < cap
     order = order[kept]
@@ -103,6 +115,7 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
         truth=truth,
         required=required,
         cap=cap,
+        sources=sources[order],
         images=images[kept],
         labels=labels[kept],
         scores=detections.scores[order],
@@ -111,6 +124,7 @@ def _match(truth: GroundTruth, detections: Detections, cap: int) -> MatchTable:
         rows=kept.cumsum()[rows] - 1,
         matched=_unpack(hits | ignored),
         hits=_unpack(hits),
+        objects=objects,
     )
 
 

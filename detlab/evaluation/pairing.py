@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from detlab.evaluation.records import GroundTruth
+from detlab.evaluation.records import Detections, GroundTruth
 
 Indices = NDArray[np.int64]
 Bits = NDArray[np.uint64]
@@ -51,16 +51,11 @@ def places_in_runs(keys: Indices) -> Indices:
     return positions - np.maximum.accumulate(positions * (np.diff(keys, prepend=-1) != 0))
 
 
-def find_pairs(
-    boxes: NDArray[np.float64],
-    groups: Indices,
-    truth: GroundTruth,
-    object_groups: Indices,
-    *,
-    least_iou: float,
-) -> Overlaps:
-    """Pair detections with the objects of their group. They come sorted by group, and best first within it."""
-    object_boxes, crowd, regions = truth.boxes, truth.crowd, truth.regions
+def find_overlaps(
+    boxes: NDArray[np.float64], groups: Indices, truth: GroundTruth, object_groups: Indices, *, least_iou: float
+) -> tuple[Indices, Indices, NDArray[np.float64]]:
+    """Return the box, the object and the IoU of each overlap within a group, by object. `groups` must be sorted."""
+    object_boxes, regions = truth.boxes, truth.regions
     firsts = np.searchsorted(groups, object_groups, side="left")
     counts = np.searchsorted(groups, object_groups, side="right") - firsts
     batch_starts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS_AT_ONCE)) + 1
@@ -72,12 +67,40 @@ def find_pairs(
         close = np.flatnonzero(ious >= least_iou)
         found.append((detections[close], objects[close], ious[close]))
     detections, objects, ious = map(np.concatenate, zip(*found, strict=True))
+    return detections, objects, ious
 
+
+def overlaps_in_images(
+    truth: GroundTruth, detections: Detections, *, least_iou: float
+) -> tuple[Indices, Indices, NDArray[np.float64]]:
+    """Return the detection, the object and the IoU of each overlap, whatever their classes. Crowds are left out."""
+    order, images = stable_order(detections.images), np.where(truth.crowd, -1, truth.images)
+    boxes, groups = detections.boxes.take(order, axis=0), detections.images[order]
+    rows, objects, ious = find_overlaps(boxes, groups, truth, images, least_iou=least_iou)
+    return order[rows], objects, ious
+
+
+def largest(
+    count: int, owners: Indices, items: Indices, values: NDArray[np.float64]
+) -> tuple[NDArray[np.float64], Indices]:
+    """For each of `count` owners, return its largest value and the first item that has it, or else 0 and -1."""
+    best, chosen = np.zeros(count), np.full(count, -1)
+    np.maximum.at(best, owners, values)
+    winners = np.flatnonzero(values == best[owners])[::-1]
+    chosen[owners[winners]] = items[winners]
+    return best, chosen
+
+
+def find_pairs(
+    boxes: NDArray[np.float64], groups: Indices, truth: GroundTruth, object_groups: Indices, *, least_iou: float
+) -> Overlaps:
+    """Pair detections with the objects of their group. They come sorted by group, and best first within it."""
+    detections, objects, ious = find_overlaps(boxes, groups, truth, object_groups, least_iou=least_iou)
     contenders, contender_of_pair = np.unique(detections, return_inverse=True)
     turns = places_in_runs(groups[contenders])[contender_of_pair]
-    later_first = len(object_boxes) - objects  # of two equal overlaps, COCO takes the later object
+    later_first = len(truth.boxes) - objects  # of two equal overlaps, COCO takes the later object
     order = stable_order(turns, detections, descending_keys(ious), later_first)
-    return Overlaps(detections[order], objects[order], ious[order], crowd[objects[order]], turns[order])
+    return Overlaps(detections[order], objects[order], ious[order], truth.crowd[objects[order]], turns[order])
 
 
 def greedy_match(pairs: Overlaps, allowed: Bits) -> Bits:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from detlab.data.images import read_image
-from detlab.evaluation.matching import IOU_THRESHOLDS, MatchTable, best_first
+from detlab.evaluation.matching import IOU_THRESHOLDS, MatchTable
 from detlab.evaluation.pairing import Indices, Overlaps, find_pairs, greedy_match, stable_order
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.scores import RECALL_LEVELS, Curves
@@ -21,7 +21,7 @@ SAMPLE_IMAGES = 6
 def plot_precision_recall(path: Path, table: MatchTable) -> None:
     """Plot each class's curve at IoU 0.5, and their mean. The most frequent classes are named, and the others grey."""
     truth, curves = table.truth, Curves(table).precision()[0]
-    names, labels = _legible_names(truth), _most_frequent(truth.labels[~truth.crowd])
+    names, labels = _legible_names(truth), most_frequent(truth.labels[~truth.crowd])
     named, others = labels[:NAMED_CURVES], labels[NAMED_CURVES:]
     with figure(path, (7.5, 4.5), names) as drawing:
         axes = drawing.subplots()
@@ -69,14 +69,14 @@ def plot_samples(
         tiles.append(Tile(image, boxes, labels, [names[label] for label in labels], image_path(index).name))
 
         found = detections.select((detections.images == index) & (detections.scores >= confidence))
-        found = _one_class_a_box(truth, found)
+        found = found.one_class_a_box()
         captions = [f"{names[label]} {score:.2f}" for label, score in zip(found.labels, found.scores, strict=True)]
         title = f"Detections at confidence {confidence:.2f}"
         tiles.append(Tile(image, xywh_to_xyxy(found.boxes) * scale, found.labels, captions, title))
     save_sheet(path, tiles)
 
 
-def _most_frequent(labels: Indices) -> Indices:
+def most_frequent(labels: Indices) -> Indices:
     """The classes that occur, the most frequent first."""
     classes, counts = np.unique(labels, return_counts=True)
     return classes[np.argsort(-counts, kind="stable")]
@@ -86,7 +86,7 @@ def _confusion(truth: GroundTruth, detections: Detections) -> tuple[list[str], I
     """K names, and counts [K + 1, K + 1] by true and predicted class, with the background last."""
     all_names, shown = _legible_names(truth), np.arange(len(truth.classes))
     if len(shown) > MATRIX_CLASSES + 1:
-        shown = _most_frequent(truth.labels[~truth.crowd])[:MATRIX_CLASSES]
+        shown = most_frequent(truth.labels[~truth.crowd])[:MATRIX_CLASSES]
     names = [shorten(all_names[label], 20) for label in shown]
     if len(shown) < len(all_names):
         names.append(f"({len(all_names) - len(shown)} more)")
@@ -102,20 +102,13 @@ def _legible_names(truth: GroundTruth) -> list[str]:
     return [legible(name, label) for label, name in enumerate(truth.distinct_names())]
 
 
-def _one_class_a_box(truth: GroundTruth, detections: Detections) -> Detections:
-    """Keep only the best class of each box, as `predict` does. The result is by image, and best first in each."""
-    found = detections.select(best_first(truth, detections, within=detections.images))
-    _, firsts = np.unique(np.column_stack([found.images, found.boxes]), axis=0, return_index=True)
-    return found.select(np.sort(firsts))
-
-
 def confusion_pairs(truth: GroundTruth, detections: Detections) -> tuple[Indices, Indices]:
     """Return the true and the predicted class of each match, miss and false positive. Class C is the background.
 
     As in `predict`, a box has only its best class. Best score first, each takes a free object at IoU 0.5: one of its
     own class if there is any, and else one of another. Crowds, and the detections of their class on them, are left out.
     """
-    found = _one_class_a_box(truth, detections)
+    found = detections.one_class_a_box()
     pairs = find_pairs(found.boxes, found.images, truth, truth.images, least_iou=IOU_THRESHOLDS[0])
     differ = found.labels[pairs.detections] != truth.labels[pairs.objects]
     order = stable_order(pairs.turns, pairs.detections, 2 * differ + pairs.crowd)

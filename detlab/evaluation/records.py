@@ -23,6 +23,7 @@ class Detections:
     labels: NDArray[np.int64]  # [D] index into the ground truth's classes
     boxes: NDArray[np.float64]  # [D, 4] xywh, in pixels of the original image
     scores: NDArray[np.float64]  # [D]
+    predicted: "Detections | None" = None  # what `predict` gives, if that differs: there a box has only its best class
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -30,6 +31,13 @@ class Detections:
     def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
         """The detections that an index or a mask picks."""
         return type(self)(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows])
+
+    def one_class_a_box(self) -> Self:
+        """Keep only the best class of each box. The result is by image, and best first in each."""
+        order = np.lexsort((-self.scores, self.images))
+        rows = np.column_stack([self.images, self.boxes])[order]
+        _, firsts = np.unique(rows.view(f"V{rows.itemsize * 5}"), return_index=True)
+        return self.select(order[np.sort(firsts)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlab.evaluation.matching import COCO_CAP, IOU_THRESHOLDS, SIZES, MatchTable
+from detlab.evaluation.operating_point import OperatingPoint
 from detlab.evaluation.pairing import Indices
 from detlab.evaluation.records import GroundTruth
+from detlab.evaluation.suspects import Suspect
 from detlab.utils.threads import in_threads
 
 RECALL_LEVELS = np.linspace(0, 1, 101)
@@ -67,11 +69,16 @@ class Curves:
         true, fitting, matched = (
             tally.stops - tally.starts[curves] for tally in (self.hits, self.fitting, self.matched)
         )
-        cells = curves * len(RECALL_LEVELS) + last_level(true / objects[curves % self.class_count])
-        best = np.zeros((len(IOU_THRESHOLDS), self.class_count, len(RECALL_LEVELS)))
-        np.maximum.at(best.ravel(), cells, true / (true + fitting - matched))
-        best[:, objects == 0] = np.nan
-        return np.maximum.accumulate(best[..., ::-1], axis=-1)[..., ::-1]
+        precision = interpolate(curves, true, fitting - matched, np.tile(objects, len(IOU_THRESHOLDS)))
+        return precision.reshape(len(IOU_THRESHOLDS), self.class_count, -1)
+
+
+def interpolate(curves: Indices, true: Indices, false: Indices, objects: Indices) -> NDArray[np.float64]:
+    """Return the precision [G, R] of curves with `objects` [G], from the true and false positives at their peaks."""
+    best = np.zeros((len(objects), len(RECALL_LEVELS)))
+    np.maximum.at(best.ravel(), curves * len(RECALL_LEVELS) + last_level(true / objects[curves]), true / (true + false))
+    best[objects == 0] = np.nan
+    return np.maximum.accumulate(best[:, ::-1], axis=-1)[:, ::-1]
 
 
 def last_level(recalls: Any) -> Any:
@@ -87,19 +94,6 @@ def recall(table: MatchTable, *, size: str = "all", cap: int = COCO_CAP) -> NDAr
     found = np.bincount(table.labels[table.rows], hits, class_count) / len(IOU_THRESHOLDS)
     objects = np.bincount(table.truth.labels[table.required[:, column]], minlength=class_count)
     return found / np.where(objects, objects, np.nan)
-
-
-def best_confidence(table: MatchTable) -> float:
-    """The least score to keep for the best F1 at IoU 0.5, all classes taken together; 0.25 if nothing is found."""
-    hit, counted = np.zeros(len(table.scores), bool), np.ones(len(table.scores), bool)
-    hit[table.rows] = table.hits[:, 0] & 1
-    counted[table.rows] = hit[table.rows] | (table.matched[:, 0] & 1 == 0)
-    if not hit.any():
-        return 0.25
-    hit_scores, counted_scores = np.sort(table.scores[hit]), np.sort(table.scores[counted])
-    true = len(hit_scores) - np.searchsorted(hit_scores, hit_scores)
-    kept = len(counted_scores) - np.searchsorted(counted_scores, hit_scores)
-    return float(hit_scores[np.argmax(true / (kept + table.required[:, 0].sum()))])
 
 
 def defined_mean(values: NDArray[np.float64]) -> float | None:
@@ -133,12 +127,28 @@ class DenseScores:
 
 
 @dataclass(frozen=True)
+class ClassScores:
+    objects: int
+    precision: float | None  # this and recall are at the operating point
+    recall: float | None
+    AP50: float | None
+    AP: float | None
+
+
+@dataclass(frozen=True)
 class Scores:
     """The metrics of one evaluation, as fractions. A metric is None where there is no object to find."""
 
     metrics: dict[str, float | None]  # the keys are METRICS
     per_class: dict[str, float | None]  # AP50-95, by class name
     dense: DenseScores | None = None
+
+    # An `Analysis` adds these.
+    operating_point: OperatingPoint | None = None
+    unreached: str | None = None  # why there is no operating point
+    classes: dict[str, ClassScores] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # the mAP50 lost to each kind of error
+    suspects: list[Suspect] = field(default_factory=list, repr=False)
 
     @property
     def mAP(self) -> float | None:  # noqa: N802

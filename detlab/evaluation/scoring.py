@@ -12,19 +12,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.evaluation.analysis import Analysis
 from detlab.evaluation.coco_files import detections_as_coco, ground_truth_as_coco, read_ground_truth
 from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.result_files import read_results
-from detlab.evaluation.scores import METRICS, DenseScores, Scores, best_confidence, by_class, summarise
-from detlab.utils.files import write_json
+from detlab.evaluation.scores import METRICS, DenseScores, Scores, by_class, summarise
+from detlab.utils.files import absolute, write_json
 
 Evaluator = Literal["detlab", "pycocotools"]
 
 GROUND_TRUTH_FILE = "ground_truth.json"
 PREDICTIONS_FILE = "predictions.json"
+REPORT_FILE = "report.html"
 CURVES_FILE, CONFUSION_FILE, SAMPLES_FILE = "precision_recall.png", "confusion_matrix.png", "samples.jpg"
-EVALUATION_FILES = GROUND_TRUTH_FILE, PREDICTIONS_FILE, CURVES_FILE, CONFUSION_FILE, SAMPLES_FILE
+EVALUATION_FILES = GROUND_TRUTH_FILE, PREDICTIONS_FILE, REPORT_FILE, CURVES_FILE, CONFUSION_FILE, SAMPLES_FILE
 
 
 def score(truth: GroundTruth, detections: Detections, *, evaluator: Evaluator = "detlab") -> Scores:
@@ -47,20 +49,30 @@ def write_evaluation(
     *,
     image_path: Callable[[int], Path] | None = None,
     plots: bool = True,
+) -> Scores:
+    """Analyse a run's detections, write its evaluation's files, and return the scores with their analysis."""
+    analysis = Analysis(truth, detections)
+    write_analysis(folder, analysis, title=absolute(folder).name, image_path=image_path, plots=plots)
+    return analysis.scores
+
+
+def write_analysis(
+    folder: Path, analysis: Analysis, *, title: str, image_path: Callable[[int], Path] | None, plots: bool = True
 ) -> None:
-    """Write a pair of files that pycocotools scores as they are, and the plots. Samples need `image_path`."""
+    """Write a pair of files that pycocotools scores as they are, the plots and the report."""
+    truth, predicted, confidence = analysis.truth, analysis.predicted, analysis.confidence
     write_json(folder / GROUND_TRUTH_FILE, ground_truth_as_coco(truth), indent=-1)
-    write_json(folder / PREDICTIONS_FILE, detections_as_coco(truth, detections), indent=-1)
+    write_json(folder / PREDICTIONS_FILE, detections_as_coco(truth, analysis.detections), indent=-1)
     if not plots:
         return
     from detlab.evaluation.plots import plot_confusion, plot_precision_recall, plot_samples
+    from detlab.evaluation.report import write_report
 
-    table = match(truth, detections)
-    confidence = best_confidence(table)
-    plot_precision_recall(folder / CURVES_FILE, table)
-    plot_confusion(folder / CONFUSION_FILE, truth, detections, confidence=confidence)
+    plot_precision_recall(folder / CURVES_FILE, analysis.table)
+    plot_confusion(folder / CONFUSION_FILE, truth, predicted, confidence=confidence)
     if image_path is not None:
-        plot_samples(folder / SAMPLES_FILE, truth, detections, image_path, confidence=confidence)
+        plot_samples(folder / SAMPLES_FILE, truth, predicted, image_path, confidence=confidence)
+    write_report(folder / REPORT_FILE, analysis, title, image_path)
 
 
 def _score_with_pycocotools(truth: GroundTruth, detections: Detections) -> Scores:

@@ -1,9 +1,11 @@
 """Validation during a run: which weights are scored, at which size, and which are kept as the best."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from detlab.evaluation.inference import TorchNetwork
+from detlab.evaluation.operating_point import Sweep
 from detlab.evaluation.records import Detections
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score, write_evaluation
@@ -12,7 +14,7 @@ from detlab.models.detector import Detector
 from detlab.models.weights import save_weights
 from detlab.training.checkpoints import TrainState
 from detlab.training.plan import Plan
-from detlab.training.results import BEST
+from detlab.training.results import BEST, LAST
 from detlab.training.step import TrainStep
 from detlab.utils import ranks
 
@@ -24,16 +26,24 @@ class Validation:
         self.plan, self.step, self.state, self.folder = plan, step, state, folder
         self.imgsz = plan.settings.imgsz  # the trainer keeps this at the size of its latest step
         self.validator = Validator(plan.data.splits["val"], self.imgsz, workers=plan.settings.workers, keep=True)
-        self._latest: tuple[Detections, Scores] | None = None  # at the full size
+        self._latest: tuple[int, Detections] | None = None  # the step and the detections, at the full size
 
     def model(self) -> Detector:
+        """Return the weights to store. If they have just been validated, they carry the confidence of their best F1."""
+        model = self._ema_model()
+        if self._latest and self._latest[0] == self.state.step:
+            point = Sweep(self.validator.truth, self._latest[1]).choose()
+            model.confidence = point and point.confidence
+        return model
+
+    def _ema_model(self) -> Detector:
         model = copy.deepcopy(self.plan.model)
         model.load_state_dict(self.step.ema_weights())
-        model.imgsz = self.imgsz
+        model.imgsz, model.confidence = self.imgsz, None
         return model
 
     def network(self) -> TorchNetwork:
-        return TorchNetwork(self.model(), self.plan.device)
+        return TorchNetwork(self._ema_model(), self.plan.device)
 
     def run(self) -> Scores:
         """Score the weights. At the full size, save them if they are the best so far."""
@@ -43,21 +53,21 @@ class Validation:
             return score(validator.truth, smaller.detections(self.network()))
         detections = validator.detections(self.network())
         scores = score(validator.truth, detections)
-        self._latest = detections, scores
+        self._latest = self.state.step, replace(detections, predicted=detections.one_class_a_box())
         if (mean_ap := scores.mAP or 0.0) >= self.state.best_ap:
             self.state.best_ap = mean_ap
             ranks.on_first(lambda: save_weights(self.folder / BEST, self.model()))
         return scores
 
     def finish(self) -> Scores:
-        """Write the last detections and their plots, and return their scores."""
-        if not self._latest:  # the run was resumed after its last step
+        """Write the last detections, their plots and their report, and return their scores and analysis."""
+        if not self._latest:  # the run was resumed after its last step, and its weights may lack a confidence
             self.run()
+            ranks.on_first(lambda: save_weights(self.folder / LAST, self.model()))
         assert self._latest
-        (detections, scores), validator, plots = self._latest, self.validator, self.plan.settings.plots
-        ranks.on_first(
+        (_, detections), validator, plots = self._latest, self.validator, self.plan.settings.plots
+        return ranks.on_first(
             lambda: write_evaluation(
                 self.folder, validator.truth, detections, image_path=validator.dataset.path, plots=plots
             )
         )
-        return scores
