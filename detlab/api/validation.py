@@ -59,7 +59,7 @@ def val(
     from detlab.evaluation.scores import ValResult
     from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_analysis
     from detlab.utils.console import log
-    from detlab.utils.files import write_json
+    from detlab.utils.files import absolute, write_json
 
     for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
         if value not in choices:
@@ -86,8 +86,7 @@ def val(
         dataset = replace(dataset, pixel_range=range_for(Path(weights), network.pixel_range, dataset.paths()))
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
-        truth, found = validator.truth, validator.detections(network, batch)
-        found = replace(found, predicted=found.one_class_a_box())
+        truth, found = validator.truth, validator.detections(network, batch).with_predicted()
     elif detections and data and not (weights or gt):
         from detlab.evaluation.result_files import read_results_on_data
 
@@ -107,7 +106,8 @@ def val(
         log.warning(scores.unreached)
     result = ValResult(**vars(scores), weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
     if out:
-        title = f"{weights or detections} on {gt or f'{data} ({split})'}"
+        names = " on ".join("/".join(absolute(each).parts[-2:]) for each in (weights, detections, data, gt) if each)
+        title = f"{names} ({split})" if data else names
         write_analysis(Path(out), analysis, title=title, image_path=dataset.path if dataset else None)
         write_json(Path(out, "metrics.json"), result)
     return result

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,10 @@ class Detections:
     def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
         """The detections that an index or a mask picks."""
         return type(self)(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows])
+
+    def with_predicted(self) -> Self:
+        """Estimate `predicted` for a validator's detections, unless it has given them."""
+        return self if self.predicted is not None else replace(self, predicted=self.one_class_a_box())
 
     def one_class_a_box(self) -> Self:
         """Keep only the best class of each box. The result is by image, and best first in each."""

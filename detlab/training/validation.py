@@ -1,7 +1,6 @@
 """Validation during a run: which weights are scored, at which size, and which are kept as the best."""
 
 import copy
-from dataclasses import replace
 from pathlib import Path
 
 from detlab.evaluation.inference import TorchNetwork
@@ -32,7 +31,7 @@ class Validation:
         """Return the weights to store. If they have just been validated, they carry the confidence of their best F1."""
         model = self._ema_model()
         if self._latest and self._latest[0] == self.state.step:
-            point = Sweep(self.validator.truth, self._latest[1]).choose()
+            point = Sweep(self.validator.truth, self._latest[1].with_predicted()).choose()
             model.confidence = point and point.confidence
         return model
 
@@ -53,7 +52,7 @@ class Validation:
             return score(validator.truth, smaller.detections(self.network()))
         detections = validator.detections(self.network())
         scores = score(validator.truth, detections)
-        self._latest = self.state.step, replace(detections, predicted=detections.one_class_a_box())
+        self._latest = self.state.step, detections
         if (mean_ap := scores.mAP or 0.0) >= self.state.best_ap:
             self.state.best_ap = mean_ap
             ranks.on_first(lambda: save_weights(self.folder / BEST, self.model()))
@@ -68,6 +67,10 @@ class Validation:
         (_, detections), validator, plots = self._latest, self.validator, self.plan.settings.plots
         return ranks.on_first(
             lambda: write_evaluation(
-                self.folder, validator.truth, detections, image_path=validator.dataset.path, plots=plots
+                self.folder,
+                validator.truth,
+                detections.with_predicted(),
+                image_path=validator.dataset.path,
+                plots=plots,
             )
         )
