@@ -1,5 +1,6 @@
 """Why a detector is wrong, and where to set its threshold. Validation between epochs computes none of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -22,18 +23,20 @@ class Analysis:
         self.sweep = sweep = Sweep(truth, detections)
         self.predicted = sweep.detections
         self.table = sweep.table if self.predicted is detections else match(truth, detections)
-        self.curves = Curves(self.table).precision()  # [T, C, R]
         point, best = sweep.choose(target), sweep.choose()
         usual = best.confidence if best else DEFAULT_CONFIDENCE
         self.confidence = point.confidence if point else usual  # at which pictures are drawn
-        self.scores = replace(
-            summarise(self.table),
-            operating_point=point,
-            unreached=None if point else sweep.why_unreached(target),
-            classes=self._classes(point.confidence if point else None),
-            errors=lost_ap(self.table, detections),
-            suspects=find_suspects(self.table, detections, usual) if best else [],
-        )
+        with ThreadPoolExecutor(1) as thread:
+            errors = thread.submit(lost_ap, self.table, detections)  # which takes as long as all the rest
+            self.curves = Curves(self.table).precision()  # [T, C, R]
+            self.scores = replace(
+                summarise(self.table),
+                operating_point=point,
+                unreached=None if point else sweep.why_unreached(target),
+                classes=self._classes(point.confidence if point else None),
+                suspects=find_suspects(self.table, detections, usual) if best else [],
+                errors=errors.result(),
+            )
 
     def _classes(self, confidence: float | None) -> dict[str, ClassScores]:
         sweep, names = self.sweep, self.truth.distinct_names()

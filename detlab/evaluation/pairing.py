@@ -61,8 +61,8 @@ def find_overlaps(
     batch_starts = np.flatnonzero(np.diff(counts.cumsum() // PAIRS_AT_ONCE)) + 1
     found = []
     for batch in np.split(np.arange(len(counts)), batch_starts):
-        objects = batch.repeat(counts[batch])
-        detections = firsts[objects] + places_in_runs(objects)
+        objects, starts = batch.repeat(counts[batch]), counts[batch].cumsum() - counts[batch]
+        detections = np.arange(len(objects)) + (firsts[batch] - starts).repeat(counts[batch])
         ious = _iou(boxes.take(detections, axis=0), object_boxes.take(objects, axis=0), regions[objects])
         close = np.flatnonzero(ious >= least_iou)
         found.append((detections[close], objects[close], ious[close]))

@@ -30,7 +30,8 @@ class Detections:
 
     def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
         """The detections that an index or a mask picks."""
-        return type(self)(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows])
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(*(each.take(rows, axis=0) for each in (self.images, self.labels, self.boxes, self.scores)))
 
     def with_predicted(self) -> Self:
         """Estimate `predicted` for a validator's detections, unless it has given them."""

@@ -7,6 +7,9 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from detlab.evaluation.coco_files import read_detections, read_ground_truth
+
+CAT, DOG = range(2)
 SIDES = [0, 8, 16, 31, 32, 33, 64, 96, 97, 128]  # on a grid, so that overlaps tie and areas fall on the size bounds
 
 
@@ -44,6 +47,23 @@ def write_case(folder, content, results):
     for path, value in zip(paths, (content, results), strict=True):
         path.write_text(json.dumps(value))
     return paths
+
+
+def read_case(folder, content, results):
+    ground_truth, predictions = write_case(folder, content, results)
+    truth = read_ground_truth(ground_truth)
+    return truth, read_detections(predictions, truth)
+
+
+def row_of_boxes(folder, objects, detections):
+    """Objects as (place, class, crowd), and detections as (place, class, score)."""
+
+    def at(place, label):
+        return {"image_id": 1, "category_id": label, "bbox": [50 * place, 0, 40, 40]}
+
+    annotations = [at(place, label) | {"iscrowd": crowd} for place, label, crowd in objects]
+    content = {"images": [{"id": 1}], "categories": [{"id": CAT}, {"id": DOG}], "annotations": annotations}
+    return read_case(folder, content, [at(place, label) | {"score": score} for place, label, score in detections])
 
 
 def judge(content, results):

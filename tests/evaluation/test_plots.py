@@ -1,36 +1,18 @@
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
 from detlab.evaluation.plots import confusion_pairs, plot_precision_recall, plot_samples
-from detlab.evaluation.scores import best_confidence
 from detlab.evaluation.scoring import write_evaluation
 from detlab.utils import drawing
 from detlab.utils.errors import DetlabError
-from tests.evaluation.cases import make_case, write_case
+from tests.evaluation.cases import CAT, DOG, make_case, read_case, row_of_boxes
 
-CAT, DOG, BACKGROUND = range(3)
-
-
-def read_case(folder, content, results):
-    ground_truth, predictions = write_case(folder, content, results)
-    truth = read_ground_truth(ground_truth)
-    return truth, read_detections(predictions, truth)
-
-
-def row_of_boxes(folder, objects, detections):
-    """Objects as (place, class, crowd), and detections as (place, class, score)."""
-
-    def at(place, label):
-        return {"image_id": 1, "category_id": label, "bbox": [50 * place, 0, 40, 40]}
-
-    annotations = [at(place, label) | {"iscrowd": crowd} for place, label, crowd in objects]
-    content = {"images": [{"id": 1}], "categories": [{"id": CAT}, {"id": DOG}], "annotations": annotations}
-    return read_case(folder, content, [at(place, label) | {"score": score} for place, label, score in detections])
+BACKGROUND = 2
 
 
 def test_confusion_counts_each_object_and_detection_once(tmp_path):
@@ -75,12 +57,6 @@ def test_a_name_that_no_font_has_is_drawn_as_its_number(tmp_path, monkeypatch):
     assert pictures_with_name("猫", tmp_path) == pictures_with_name("class 0", tmp_path)
 
 
-def test_the_confidence_is_that_of_the_best_f1(tmp_path):
-    objects = [(place, CAT, 0) for place in range(3)]
-    detections = [(0, CAT, 0.9), (1, CAT, 0.6), (5, CAT, 0.5), (6, CAT, 0.4), (7, CAT, 0.3), (2, CAT, 0.2)]
-    assert best_confidence(match(*row_of_boxes(tmp_path, objects, detections))) == 0.6
-
-
 @pytest.mark.parametrize("size", [{"classes": 30, "objects": 90}, {"detections": 0}, {"objects": 0}], ids=str)
 def test_every_picture_is_drawn(tmp_path, size):
     content, results = make_case(0, **size)
@@ -90,6 +66,8 @@ def test_every_picture_is_drawn(tmp_path, size):
     for name in ("precision_recall.png", "confusion_matrix.png", "samples.jpg"):
         with Image.open(tmp_path / name) as picture:
             assert np.asarray(picture).std() > 5
+    page = (tmp_path / "report.html").read_text()
+    assert "_$\\broken{$ 細胞" in page and not re.search(r"[ >\"]nan\b", page)
 
 
 def test_an_unreadable_sample_is_named(tmp_path):

@@ -49,6 +49,7 @@ def results(folder, stems, categories, *, named=True, **extra):
 def test_ultralytics_results_score_100_on_the_data_and_on_its_ground_truth(names, labels, tmp_path, monkeypatch):
     for name in ("plot_precision_recall", "plot_confusion", "plot_samples"):
         monkeypatch.setattr(f"detlab.evaluation.plots.{name}", lambda *_, **__: None)
+    monkeypatch.setattr("detlab.evaluation.report.write_report", lambda *_: None)
     data = write_data(tmp_path, NAMES[names], labels)
     found = results(tmp_path, NAMES[names], [label + 1 for label in labels])
     assert detlab.val(data=data, detections=found, out=tmp_path / "out").mAP == 1
@@ -128,7 +129,9 @@ def test_a_real_predict_run_scores_as_its_weights_do(tiny, tmp_path):
     assert scored > 0.05 and scored == pytest.approx(detlab.val(weights, tiny["data"]).mAP50, abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["confusion_matrix.png", "precision_recall.png", "samples.jpg", "metrics.json"])
+@pytest.mark.parametrize(
+    "name", ["confusion_matrix.png", "precision_recall.png", "samples.jpg", "metrics.json", "report.html"]
+)
 def test_val_replaces_no_file(name, tmp_path):
     data, found = write_data(tmp_path, "01", [0, 1]), results(tmp_path, "01", [1, 2])
     (tmp_path / name).write_text("mine")
