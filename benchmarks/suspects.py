@@ -64,7 +64,7 @@ def main() -> None:
         answers.append(are_spoilt(Analysis(labels, detections).scores.suspects, spoilt))
     count, clean = len(spoilt.labels), Analysis(truth, detections).scores
     print(f"mAP50 {100 * clean.mAP50:.1f}, {len(clean.suspects)} suspects before {count} labels are spoilt.")
-    for top in (10, 20, count // 2, count):
+    for top in (10, 20, count):
         shares = [sum(each[:top]) / top for each in answers]
         print(f"Spoilt among the top {top}: {np.mean(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})")
     print(f"Spoilt labels among all the suspects: {np.mean([sum(each) for each in answers]) / count:.0%}")

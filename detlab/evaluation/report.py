@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,46 +15,40 @@ from PIL import Image
 from detlab.data.images import read_image
 from detlab.evaluation.analysis import Analysis
 from detlab.evaluation.plots import NAMED_CURVES, most_frequent
+from detlab.evaluation.records import GroundTruth
 from detlab.evaluation.scores import RECALL_LEVELS
 from detlab.evaluation.suspects import Suspect
 from detlab.evaluation.tide import ERRORS
 from detlab.utils.boxes import xywh_to_xyxy
-from detlab.utils.drawing import MOST_CAPTIONS, colour, shorten
+from detlab.utils.drawing import colour, shorten
 from detlab.utils.files import write_bytes
 from detlab.utils.threads import in_threads
 
 WORST_IMAGES, IMAGE_SIDE = 6, 512
 DRAWN_SUSPECTS, CROP_SIDE, CROP_CONTEXT = 12, 240, 1.8
+WHOLE = np.array([[0, 0], [np.inf, np.inf]])
 SWEEP_POINTS = 200
 
 
-class DrawnBox(NamedTuple):
-    place: list[float]  # left, top, width and height, in percent of the picture
-    kind: str
+class Mark(NamedTuple):
+    box: NDArray[np.float64]  # xyxy
+    kind: str  # right, false or missed
     caption: str
 
 
 class Photo(NamedTuple):
     jpeg: str  # in Base64
-    boxes: list[DrawnBox]
+    marks: list[Mark]  # in percent of its sides, the largest first, so that each can be pointed at
 
 
 def write_report(path: Path, analysis: Analysis, title: str, image_path: Callable[[int], Path] | None) -> None:
     truth, scores, mistakes = analysis.truth, analysis.scores, _Mistakes(analysis)
     worst, worst_photos, suspect_photos = mistakes.worst_images(), [], []
     if image_path:
-        places = {key: image for image, key in enumerate(truth.image_ids)}
-
-        def photo(image: int, boxes: list[tuple[Any, str, str]], window: Any = None, side: int = IMAGE_SIDE) -> Photo:
-            size = truth.sizes[image]
-            window = np.array([[0, 0], size]) if window is None else window.clip(0, size)
-            extent = np.maximum(window[1] - window[0], 1)
-            pixels = read_image(image_path(image), int(size.max() * min(side / extent.max(), 1)), truth.pixel_range)
-            return _photo(pixels, size, window[0], extent, side, boxes)
-
-        worst_photos = in_threads(lambda image: photo(image, mistakes.boxes(image)), worst)
+        photo, places = partial(_photo, truth, image_path), {key: image for image, key in enumerate(truth.image_ids)}
+        worst_photos = in_threads(lambda image: photo(image, mistakes.marks(image)), worst)
         suspect_photos = in_threads(
-            lambda suspect: photo(places[suspect.image_id], *_suspect_view(suspect), CROP_SIDE),
+            lambda suspect: photo(places[suspect.image_id], *_close_up(suspect), CROP_SIDE),
             scores.suspects[:DRAWN_SUSPECTS],
         )
 
@@ -69,7 +64,6 @@ def write_report(path: Path, analysis: Analysis, title: str, image_path: Callabl
         meanings=ERRORS,
         colour=colour,
         named_curves=NAMED_CURVES,
-        most_captions=MOST_CAPTIONS,
         **_curves(analysis),
         mistakes=mistakes,
         worst=worst,
@@ -97,40 +91,48 @@ class _Mistakes:
         counts = self.false_counts + self.missed_counts
         return [image for image in np.argsort(-counts, kind="stable")[:WORST_IMAGES].tolist() if counts[image]]
 
-    def boxes(self, image: int) -> list[tuple[Any, str, str]]:
-        """Return the xyxy box, the kind and the caption of each detection and missed object."""
+    def marks(self, image: int) -> list[Mark]:
         found, false = self.found.select(here := self.found.images == image), self.false[here]
         missed = self.missed[self.truth.images[self.missed] == image]
         detections = zip(xywh_to_xyxy(found.boxes), false, found.labels, found.scores, strict=True)
         objects = zip(xywh_to_xyxy(self.truth.boxes[missed]), self.truth.labels[missed], strict=True)
         return [
-            (box, "false" if wrong else "right", f"{self.names[label]} {score:.2f}")
+            Mark(box, "false" if wrong else "right", f"{self.names[label]} {score:.2f}")
             for box, wrong, label, score in detections
-        ] + [(box, "missed", self.names[label]) for box, label in objects]
+        ] + [Mark(box, "missed", self.names[label]) for box, label in objects]
 
 
-def _suspect_view(suspect: Suspect) -> tuple[list[tuple[Any, str, str]], NDArray[np.float64]]:
-    """Return a suspect's boxes, and the corners [2, 2] of a square around them."""
-    sides = (suspect.label, "missed", "label"), (suspect.detection, "false", "model")
-    boxes = [side for side in sides if side[0]]
-    corners = np.reshape([box for box, _, _ in boxes], (-1, 2))
+def _close_up(suspect: Suspect) -> tuple[list[Mark], NDArray[np.float64]]:
+    """Return a suspect's marks, and the corners [2, 2] of a square around them."""
+    marks = [Mark(np.array(suspect.detection), "false", "model")]
+    if suspect.label:
+        marks.append(Mark(np.array(suspect.label), "missed", "label"))
+    corners = np.reshape([mark.box for mark in marks], (-1, 2))
     low, high = corners.min(axis=0), corners.max(axis=0)
     reach = max(CROP_CONTEXT * (high - low).max(), CROP_SIDE / 3) / 2
-    return boxes, (low + high) / 2 + [[-reach], [reach]]
+    return marks, (low + high) / 2 + [[-reach], [reach]]
 
 
 def _photo(
-    pixels: NDArray[np.uint8], size: Any, corner: Any, extent: Any, side: int, boxes: list[tuple[Any, str, str]]
+    truth: GroundTruth,
+    image_path: Callable[[int], Path],
+    image: int,
+    marks: list[Mark],
+    window: NDArray[np.float64] = WHOLE,
+    side: int = IMAGE_SIDE,
 ) -> Photo:
-    """Cut a part out of an image whose original has `size`. `corner`, `extent` and `boxes` are in those pixels."""
-    scale, jpeg = pixels.shape[1::-1] / size, io.BytesIO()
-    picture = Image.fromarray(pixels).crop((*corner * scale, *np.ceil((corner + extent) * scale)))
-    picture.resize(np.ceil(extent * side / extent.max()).astype(int).tolist()).save(jpeg, "JPEG", quality=75)
-    drawn = []
-    for box, kind, caption in boxes:
-        start, end = (100 * (np.sort(np.reshape(box, (2, 2)), axis=0) - corner) / extent).clip(0, 100)
-        drawn.append(DrawnBox(np.append(start, end - start).round(2).tolist(), kind, caption))
-    return Photo(base64.b64encode(jpeg.getvalue()).decode(), drawn)
+    """Show the part of an image between the corners `window`, with `side` pixels on its long side."""
+    size, jpeg = truth.sizes[image], io.BytesIO()
+    start, end = window.clip(0, size)
+    extent = np.maximum(end - start, 1)
+    zoom = side / extent.max()
+    picture = Image.fromarray(read_image(image_path(image), round(size.max() * min(zoom, 1)), truth.pixel_range))
+    picture = picture.crop(tuple(np.append(start, start + extent) * np.tile(picture.size / size, 2)))
+    picture.resize(np.ceil(extent * zoom).astype(int).tolist()).save(jpeg, "JPEG", quality=75)
+    marks = sorted(marks, key=lambda mark: -(mark.box[2:] - mark.box[:2]).prod())
+    shares = (100 * (mark.box.reshape(2, 2) - start) / extent for mark in marks)
+    marks = [mark._replace(box=box.clip(0, 100).ravel()) for mark, box in zip(marks, shares, strict=True)]
+    return Photo(base64.b64encode(jpeg.getvalue()).decode(), marks)
 
 
 def _curves(analysis: Analysis) -> dict[str, Any]:

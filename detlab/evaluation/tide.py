@@ -17,7 +17,7 @@ ERRORS = {
     "both": "The class is wrong, and the box is loose.",
     "duplicate": "A better detection has already found the object.",
     "background": "The box is on no labelled object.",
-    "missed": "No detection finds the object, even with a wrong class or a loose box.",
+    "missed": "No box is on the object, not even a loose or misnamed one.",
 }
 CLASS, LOCALISATION, BOTH, DUPLICATE, BACKGROUND, MISSED = range(len(ERRORS))
 
