@@ -31,7 +31,7 @@ class Detections:
     def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
         """The detections that an index or a mask picks."""
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return type(self)(*(each.take(rows, axis=0) for each in (self.images, self.labels, self.boxes, self.scores)))
+        return type(self)(self.images[rows], self.labels[rows], self.boxes.take(rows, axis=0), self.scores[rows])
 
     def with_predicted(self) -> Self:
         """Estimate `predicted` for a validator's detections, unless it has given them."""

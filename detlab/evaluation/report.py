@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,10 +23,10 @@ from detlab.evaluation.tide import ERRORS
 from detlab.utils.boxes import xywh_to_xyxy
 from detlab.utils.drawing import colour, shorten
 from detlab.utils.files import write_bytes
-from detlab.utils.threads import in_threads
 
 WORST_IMAGES, IMAGE_SIDE = 6, 512
 DRAWN_SUSPECTS, CROP_SIDE, CROP_CONTEXT = 12, 240, 1.8
+IMAGES_AT_ONCE = 4  # a close-up decodes its image at the full size
 WHOLE = np.array([[0, 0], [np.inf, np.inf]])
 SWEEP_POINTS = 200
 
@@ -46,11 +47,14 @@ def write_report(path: Path, analysis: Analysis, title: str, image_path: Callabl
     worst, worst_photos, suspect_photos = mistakes.worst_images(), [], []
     if image_path:
         photo, places = partial(_photo, truth, image_path), {key: image for image, key in enumerate(truth.image_ids)}
-        worst_photos = in_threads(lambda image: photo(image, mistakes.marks(image)), worst)
-        suspect_photos = in_threads(
-            lambda suspect: photo(places[suspect.image_id], *_close_up(suspect), CROP_SIDE),
-            scores.suspects[:DRAWN_SUSPECTS],
-        )
+        with ThreadPoolExecutor(IMAGES_AT_ONCE) as threads:
+            worst_photos = list(threads.map(photo, worst, map(mistakes.marks, worst)))
+            suspect_photos = list(
+                threads.map(
+                    lambda suspect: photo(places[suspect.image_id], *_close_up(suspect), CROP_SIDE),
+                    scores.suspects[:DRAWN_SUSPECTS],
+                )
+            )
 
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -127,8 +131,9 @@ def _photo(
     extent = np.maximum(end - start, 1)
     zoom = side / extent.max()
     picture = Image.fromarray(read_image(image_path(image), round(size.max() * min(zoom, 1)), truth.pixel_range))
-    picture = picture.crop(tuple(np.append(start, start + extent) * np.tile(picture.size / size, 2)))
-    picture.resize(np.ceil(extent * zoom).astype(int).tolist()).save(jpeg, "JPEG", quality=75)
+    part = (np.append(start, start + extent) * np.tile(picture.size / size, 2)).tolist()
+    shape = np.ceil(extent * zoom).astype(int).tolist()
+    picture.transform(shape, Image.Transform.EXTENT, part, Image.Resampling.BICUBIC).save(jpeg, "JPEG", quality=75)
     marks = sorted(marks, key=lambda mark: -(mark.box[2:] - mark.box[:2]).prod())
     shares = (100 * (mark.box.reshape(2, 2) - start) / extent for mark in marks)
     marks = [mark._replace(box=box.clip(0, 100).ravel()) for mark, box in zip(marks, shares, strict=True)]

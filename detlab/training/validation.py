@@ -32,7 +32,7 @@ class Validation:
         model = self._ema_model()
         if self._latest and self._latest[0] == self.state.step:
             point = Sweep(self.validator.truth, self._latest[1].with_predicted()).choose()
-            model.confidence = point and point.confidence
+            model.confidence = point.confidence if point else None
         return model
 
     def _ema_model(self) -> Detector:

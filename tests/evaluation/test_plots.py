@@ -61,6 +61,7 @@ def test_a_name_that_no_font_has_is_drawn_as_its_number(tmp_path, monkeypatch):
 def test_every_picture_is_drawn(tmp_path, size):
     content, results = make_case(0, **size)
     content["categories"][0]["name"] = "_$\\broken{$ 細胞"
+    results += [item | {"bbox": [900, -2000, 50, 3000], "score": 1} for item in results[:1]]  # beside its image
     Image.new("L", (180, 180), 128).save(tmp_path / "image.png")
     write_evaluation(tmp_path, *read_case(tmp_path, content, results), image_path=lambda _: tmp_path / "image.png")
     for name in ("precision_recall.png", "confusion_matrix.png", "samples.jpg"):
