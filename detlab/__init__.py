@@ -18,6 +18,8 @@ _HOMES = {
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
+    "register_loss": "detlab.models.losses.registry",
+    "register_optimizer": "detlab.training.torch_optimizers",
     "DetlabError": "detlab.utils.errors",
 }
 __all__ = list(_HOMES)
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
     from detlab.models.activations import register_activation as register_activation
     from detlab.models.blocks.registry import register_block as register_block
     from detlab.models.catalogue import build_model as build_model
+    from detlab.models.losses.registry import register_loss as register_loss
+    from detlab.training.torch_optimizers import register_optimizer as register_optimizer
     from detlab.utils.errors import DetlabError as DetlabError
 
 

@@ -53,10 +53,9 @@ def tiny(shapes, tmp_path_factory):
 def own_registries(monkeypatch):
     """What a test registers is forgotten afterwards."""
     import detlab.models.spec  # noqa: F401  (which registers the shipped blocks)
-    from detlab.models.activations import ACTIVATIONS
-    from detlab.models.blocks.registry import BLOCKS
+    from detlab.ablation.registrations import REGISTRIES
 
-    for registry in (ACTIVATIONS, BLOCKS):
+    for registry in REGISTRIES:
         for name in ("_factories", "_names"):
             monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
     monkeypatch.setattr("detlab.models.plugins._loaded", [])

@@ -1,4 +1,4 @@
-"""Carrying users' activations and blocks to another process, wherever they were registered."""
+"""Carrying users' activations, blocks, losses and optimizers to another process, wherever they were registered."""
 
 import pickle
 import sys
@@ -10,10 +10,12 @@ import cloudpickle
 
 from detlab.models.activations import ACTIVATIONS
 from detlab.models.blocks.registry import BLOCKS
+from detlab.models.losses.registry import LOSSES
 from detlab.models.plugins import load_plugins, loaded_plugin_files
+from detlab.training.torch_optimizers import OPTIMIZER_REGISTRY
 from detlab.utils.errors import DetlabError
 
-REGISTRIES = ACTIVATIONS, BLOCKS
+REGISTRIES = ACTIVATIONS, BLOCKS, LOSSES, OPTIMIZER_REGISTRY
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Registrations:
             registries = cloudpickle.dumps([vars(registry) for registry in REGISTRIES])
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise DetlabError(
-                f"A registered activation or block cannot be sent to other processes ({error}). "
+                f"A registered activation, block, loss or optimizer cannot be sent to other processes ({error}). "
                 "Put it in a file of its own, and give that as a plug-in."
             ) from error
         return cls([str(Path(entry).resolve()) for entry in sys.path], loaded_plugin_files(), registries)

@@ -5,7 +5,11 @@ from typing import Any
 
 from detlab.cfg.loader import Options, merge
 
-BEFORE_THEY_EXISTED: Options = {"tile": 0, "balance": 0.0}
+BEFORE_THEY_EXISTED: Options = {
+    "tile": 0,
+    "balance": 0.0,
+    "loss": {"box_loss": "ciou", "class_loss": "bce", "whole_loss": None},
+}
 
 
 def completed(stored: Mapping[str, Any]) -> Options:

@@ -10,8 +10,14 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Loss(Schema):
+    box_loss: str = "ciou"
+    """`ciou`, `giou`, `diou`, `siou`, or a registered one."""
+    class_loss: str = "bce"
+    """`bce`, `focal`, `varifocal`, or a registered one. Each may have arguments, as in `focal(gamma=1.5)`."""
+    whole_loss: str | None = None
+    """A registered loss that replaces the head's, or adds to it."""
     box: NonNegativeFloat = 7.5
-    """The gain of the CIoU term, in an anchor-free head."""
+    """The gain of the box term, in an anchor-free head."""
     cls: NonNegativeFloat = 1.5
     """The gain of the class term, in an anchor-free head. YOLOv8 was published with 0.5."""
     dfl: NonNegativeFloat = 1.5
@@ -27,8 +33,11 @@ class Loss(Schema):
     one_to_many: tuple[Share, Share] = (0.8, 0.1)
     """The one-to-many branch's share of an end-to-end head's loss, at the start of the run and at its end."""
     anchor_box: NonNegativeFloat = 0.05
-    """The gain of the CIoU term, in an anchor-based head."""
+    """The gain of the box term, in an anchor-based head."""
     anchor_cls: NonNegativeFloat = 0.5
     """The gain of the class term, in an anchor-based head."""
     objectness: NonNegativeFloat = 1.0
     """The gain of the objectness term, in an anchor-based head."""
+
+    def choices(self) -> list[str]:
+        return [text for text in (self.box_loss, self.class_loss, self.whole_loss) if text is not None]

@@ -104,7 +104,7 @@ class Settings(Schema):
     """Decides the initial weights and every batch."""
 
     optimizer: Annotated[str, AfterValidator(str.lower)] = "muon"
-    """`muon`, `adamw`, `sgd` or `musgd`."""
+    """`muon`, `adamw`, `sgd`, `musgd`, or a registered one."""
     lr: PositiveFloat | Auto = "auto"
     """The peak learning rate. `auto` depends on the optimizer and the length of the run."""
     adamw_ratio: PositiveFloat = 0.2

@@ -20,11 +20,12 @@ RENAMED = {
     "batch_size": "batch",
     "dfl": "loss.dfl",
     "obj": "loss.objectness",
+    "fl_gamma": "loss.class_loss",
 }
 # Features that detlab lacks, each with the value that turns it off.
 MISSING: dict[str, Any] = {
     **dict.fromkeys(("perspective", "bgr", "cutmix", "copy_paste", "multi_scale", "rect", "single_cls"), 0),
-    **dict.fromkeys(("cls_pw", "fl_gamma", "label_smoothing", "anchors", "image_weights", "quad"), 0),
+    **dict.fromkeys(("cls_pw", "label_smoothing", "anchors", "image_weights", "quad"), 0),
     **dict.fromkeys(("classes", "distill_model", "quantize"), None),
     "fraction": 1,
     "obj_pw": 1,
@@ -68,6 +69,10 @@ def translate_keys(options: Mapping[Any, Any], base: Mapping[str, Any], source: 
             value = f"{value} epochs"
         elif key == "cos_lr" and value in (True, False):
             value = "cosine" if value else "linear"
+        elif key == "fl_gamma":
+            if not value:
+                continue
+            value = f"focal(gamma={value})"
         elif key == "scale" and is_number:  # a model's scale is a name
             name = "augment.scale"
         elif key == "freeze" and type(value) is int and 0 <= value <= 1000:

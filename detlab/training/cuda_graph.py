@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from detlab.training.step import TrainStep
+from detlab.training.torch_optimizers import TorchOptimizer
 from detlab.utils.console import log
 from detlab.utils.devices import capture_graph
 
@@ -18,7 +19,7 @@ class GraphedStep:
     """Is called like the step. It trusts no graph before its replay has matched an eager run from the same state.
 
     Forward and backward are captured again for each new shape, after the old graph has given back its memory. The
-    update has one shape, and so one graph.
+    update has one shape, and so one graph. That of a user's optimizer runs eagerly.
     """
 
     def __init__(self, step: TrainStep, capture: Callable[[Replay], Replay] = capture_graph) -> None:
@@ -39,7 +40,7 @@ class GraphedStep:
             self.step.forward_backward(images, targets, hyperparameters)
         if not update:
             return
-        if not self.failed:
+        if not (self.failed or isinstance(self.step.optimizer, TorchOptimizer)):
             self._update = self._update or self._graph(self.step.update, self._hyperparameters)
         if self._update:
             self._update()

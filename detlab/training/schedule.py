@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.cfg.units import share
 from detlab.training.optimizers import OPTIMIZERS
+from detlab.training.torch_optimizers import own_defaults
 
 USUAL_STEPS, USUAL_EPOCHS = 1000, 100
 FINE_TUNING_LR = 0.25  # as a share of the learning rate from scratch
@@ -38,6 +39,11 @@ class Phase(NamedTuple):
 
 def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float) -> dict[str, Any]:
     """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length."""
+    # Augmentation is against overfitting, which takes many passes over the data. Before that, it only slows learning.
+    augment = settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3))
+    if settings.optimizer not in OPTIMIZERS:
+        return own_defaults(settings) | {"augment": augment}
+
     optimizer = OPTIMIZERS[settings.optimizer]
     lr, weight_decay, momentum = optimizer.lr, optimizer.weight_decay, 0.9
     if optimizer.adaptive:
@@ -48,8 +54,6 @@ def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float) 
     else:
         weight_decay *= batch * _accumulation(settings, batch) / 64
 
-    # Augmentation is against overfitting, which takes many passes over the data. Before that, it only slows learning.
-    augment = settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3))
     return {"lr": float(f"{lr:.3g}"), "weight_decay": weight_decay, "momentum": round(momentum, 3), "augment": augment}
 
 

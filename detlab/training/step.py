@@ -13,6 +13,7 @@ from detlab.training.distributed import synchronise_batch_norm
 from detlab.training.flat import FlatModel
 from detlab.training.objective import DetectionObjective, Objective
 from detlab.training.optimizers import OPTIMIZERS, Update
+from detlab.training.torch_optimizers import TorchOptimizer, load_packed_state, packed_state
 from detlab.utils import ranks
 from detlab.utils.devices import PRECISIONS
 
@@ -37,9 +38,10 @@ class TrainStep:
         objective: ObjectiveFactory | None = None,
     ) -> None:
         self.model = model = _for_training(model, settings, device)
-        self.settings, self.optimizer = settings, OPTIMIZERS[settings.optimizer]
+        self.settings, shipped = settings, OPTIMIZERS.get(settings.optimizer)
         self.objective = objective(model) if objective else DetectionObjective(model, settings.loss, settings.compile)
-        self.flat = flat = FlatModel(model, self.optimizer.class_branch_lr)
+        self.flat = flat = FlatModel(model, shipped.class_branch_lr if shipped else 1)
+        self.optimizer = shipped or TorchOptimizer(flat, settings)
         self.ema = flat.values.clone() if settings.ema else flat.values
         self._counts = [buffer for name, buffer in model.named_buffers() if name.endswith("num_batches_tracked")]
 
@@ -117,11 +119,16 @@ class TrainStep:
         """Return views of the same tensors, under the checkpoint's names, which do not depend on the layout."""
         buffers = self._buffers().items()
         views = {f"{kind}/{name}": view for kind, flat in buffers for name, view in self.flat.views(flat).items()}
+        if isinstance(self.optimizer, TorchOptimizer):
+            views["optimizer"] = packed_state(self.optimizer.optimizer)
         return views | self._scalars()
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in self.state_dict().items():
-            tensor.copy_(saved[name])
+            if name == "optimizer" and isinstance(self.optimizer, TorchOptimizer):
+                load_packed_state(self.optimizer.optimizer, saved[name])
+            else:
+                tensor.copy_(saved[name])
 
     def _buffers(self) -> dict[str, Tensor]:
         flat, ema = self.flat, {"average": self.ema} if self.settings.ema else {}

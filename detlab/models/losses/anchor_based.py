@@ -1,4 +1,4 @@
-"""The loss of the anchor-based head: CIoU and classes at the anchors that match a box, and objectness everywhere."""
+"""The loss of the anchor-based head: boxes and classes at the anchors that match a box, and objectness everywhere."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from detlab.cfg.loss import Loss
 from detlab.models.heads.anchors import MAX_RATIO
 from detlab.models.heads.predictions import AnchorPredictions, decode_offsets
+from detlab.models.losses.registry import BoxLoss, ClassLoss
 from detlab.models.losses.targets import Targets, complete_iou, total_weight
 
 THREE_LEVELS = 4.0, 1.0, 0.4  # the weights of objectness, from the finest level
@@ -20,6 +21,7 @@ class AnchorBasedLoss:
 
     def __init__(self, anchors: Tensor, strides: Sequence[float], classes: int, settings: Loss) -> None:
         self.anchors, self.strides, self.classes, self.settings = anchors, strides, classes, settings
+        self.box_loss, self.class_loss = BoxLoss(settings.box_loss), ClassLoss(settings.class_loss)
         weights = THREE_LEVELS if len(strides) == 3 else OTHER_LEVELS
         self.balance = [weights[min(sorted(strides).index(stride), len(weights) - 1)] for stride in strides]
 
@@ -45,19 +47,25 @@ class AnchorBasedLoss:
         places = ((targets.images[:, None] * grid[0] + cells[..., 1]) * grid[1] + cells[..., 0]).flatten()
         chosen = logits.flatten(0, 1).index_select(0, places).unflatten(0, (-1, 3)).float()  # [T, 3, K, 5 + C]
         truth = boxes[:, None, None] - (cells + 0.5).repeat(1, 1, 2)[:, :, None]
-        overlap = complete_iou(decode_offsets(chosen[..., :4], anchors).movedim(-1, 0), truth.movedim(-1, 0))
-
-        # BCE(logit, target) is softplus(logit) − target·logit, so no one-hot targets are needed.
-        wanted = chosen.gather(-1, (5 + targets.labels)[:, None, None, None].expand(*matched.shape, 1)).squeeze(-1)
-        classes = (F.softplus(chosen[..., 5:]).sum(dim=-1) - wanted) / self.classes
+        predicted = decode_offsets(chosen[..., :4], anchors)
+        overlap = complete_iou(predicted.movedim(-1, 0), truth.movedim(-1, 0))
+        box = 1 - overlap if self.box_loss.is_ciou else self.box_loss(predicted, truth, matched > 0)
 
         objectness = logits[..., 4].flatten(0, 1).float()
         quality = (overlap.detach().clamp(min=0) * matched).flatten(0, 1)
         best = torch.zeros_like(objectness).scatter_reduce_(0, places[:, None].expand_as(quality), quality, "amax")
-        present = self.balance[index] * F.binary_cross_entropy_with_logits(objectness, best)
+
+        scores, labels = chosen[..., 5:], targets.labels[:, None, None, None].expand(*matched.shape, 1)
+        if self.class_loss.is_bce:  # BCE(logit, target) is softplus(logit) − target·logit, so no one-hot targets
+            classes = F.softplus(scores).sum(dim=-1) - scores.gather(-1, labels).squeeze(-1)
+            present = F.binary_cross_entropy_with_logits(objectness, best)
+        else:
+            classes = self.class_loss(scores, torch.zeros_like(scores).scatter_(-1, labels, 1))
+            present = self.class_loss(objectness[..., None], best[..., None]).mean()
 
         shares = matched / total_weight(matched)
-        return torch.stack([((1 - overlap) * shares).sum(), (classes * shares).sum(), present])
+        terms = (box * shares).sum(), (classes / self.classes * shares).sum(), self.balance[index] * present
+        return torch.stack(terms)
 
 
 def _nearest_cells(centres: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The losses of the anchor-free head: CIoU and the sides' distances at the assigned anchors, and BCE everywhere."""
+"""The losses of the anchor-free head: boxes and their sides at the assigned anchors, and classes everywhere."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,14 @@ from torch import Tensor
 from detlab.cfg.loss import Loss
 from detlab.models.heads.predictions import DualPredictions, Predictions, decode_boxes
 from detlab.models.losses.assigner import TaskAlignedAssigner
-from detlab.models.losses.targets import Targets, complete_iou, total_weight
+from detlab.models.losses.registry import BoxLoss, ClassLoss
+from detlab.models.losses.targets import Targets, total_weight
 
 
 class AnchorFreeLoss:
     def __init__(self, strides: Sequence[float], bins: int, settings: Loss, one_to_one: bool = False) -> None:
         self.settings = settings
+        self.box_loss, self.class_loss = BoxLoss(settings.box_loss), ClassLoss(settings.class_loss)
         self.terms: tuple[str, ...] = ("box", "class", "dfl" if bins > 1 else "l1")
         top_k = settings.one_to_one_top_k if one_to_one else settings.top_k
         second_stride = sorted(strides)[:2][-1]
@@ -24,15 +26,12 @@ class AnchorFreeLoss:
         box_logits, class_logits, centres, strides = predictions
         dense_boxes = decode_boxes(box_logits.detach(), centres, strides)
         anchors, owners, weights = self.assign(dense_boxes, class_logits, centres, targets)
-
-        # BCE(logit, target) is softplus(logit) − target·logit, and the target is 0 at all but the assigned anchors.
-        wanted = class_logits.flatten().index_select(0, anchors * class_logits.shape[-1] + targets.labels[owners])
-        classes = F.softplus(class_logits.float()).sum() - (weights * wanted.float()).sum()
+        classes = self._classes(class_logits, anchors * class_logits.shape[-1] + targets.labels[owners], weights)
 
         image_size = centres[-1] + strides[-1] / 2  # the far corner of the last cell
         logits, cells = box_logits.flatten(0, 1).index_select(0, anchors).float(), anchors % len(centres)
         centres, strides, truth = centres[cells], strides[cells], targets.boxes[owners]
-        box = 1 - complete_iou((decode_boxes(logits, centres, strides) / strides).T, (truth / strides).T)
+        box = self.box_loss(decode_boxes(logits, centres, strides) / strides, truth / strides, weights > 0)
         distances = torch.cat([centres - truth[:, :2], truth[:, 2:] - centres], dim=1) / strides
         if logits.shape[-1] > 1:
             sides = distribution_focal_loss(logits, distances).mean(dim=1)
@@ -42,6 +41,14 @@ class AnchorFreeLoss:
         gains = self.settings
         terms = gains.box * (weights * box).sum(), gains.cls * classes, gains.dfl * (weights * sides).sum()
         return torch.stack(terms) / total_weight(weights)
+
+    def _classes(self, logits: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        """Sum the loss of `logits` [B, A, C], whose targets are 0 but for `weights` [P] at the flat `places` [P]."""
+        if self.class_loss.is_bce:  # BCE(logit, target) is softplus(logit) − target·logit, so no dense targets
+            wanted = logits.flatten().index_select(0, places)
+            return F.softplus(logits.float()).sum() - (weights * wanted.float()).sum()
+        targets = weights.new_zeros(logits.numel()).index_add_(0, places, weights)
+        return self.class_loss(logits.float(), targets.view(logits.shape)).sum()
 
 
 class EndToEndLoss:

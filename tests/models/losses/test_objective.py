@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import detlab
 from detlab.cfg.loss import Loss
 from detlab.models.catalogue import build_model
 from detlab.models.detector import Detector
 from detlab.models.losses.anchor_free import distribution_focal_loss
+from detlab.models.losses.registry import bce, ciou
 from detlab.models.losses.targets import Targets
 from detlab.models.spec import resolve
 from detlab.training.objective import DetectionObjective
@@ -24,12 +26,14 @@ HEADS = {
 ROWS = torch.tensor([[0, 1, 4, 6, 24, 30], [1, 0, 20, 10, 60, 50], [1, 2, 40, 44, 52, 58.0]])
 IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 every_head = pytest.mark.parametrize("kind", HEADS)
+CHOICES = [{}, {"box_loss": "giou", "class_loss": "focal"}, {"box_loss": "siou", "class_loss": "varifocal"}]
+every_choice = pytest.mark.parametrize("choices", [*CHOICES, {"box_loss": "diou"}], ids=str)
 
 
-def objective_of(kind):
+def objective_of(kind, **choices):
     backbone = [{"block": "Conv", "out": 16, "kernel": kernel, "stride": stride} for kernel, stride in [(8, 8), (3, 2)]]
     document = {"classes": 3, "backbone": backbone, "head": HEADS[kind] | {"from": [0, 1]}}
-    return DetectionObjective(Detector(resolve(document, kind)), Loss())
+    return DetectionObjective(Detector(resolve(document, kind)), Loss(**choices))
 
 
 def terms_of(objective, rows, images=IMAGES):
@@ -47,9 +51,10 @@ class Operations(TorchDispatchMode):
 
 
 @every_head
-def test_it_runs_on_the_meta_device(kind):
+@every_choice
+def test_it_runs_on_the_meta_device(kind, choices):
     objective = objective_of(kind)
-    objective = DetectionObjective(objective.model.to("meta"), Loss())
+    objective = DetectionObjective(objective.model.to("meta"), Loss(**choices))
     terms = terms_of(objective, ROWS.to("meta"), IMAGES.to("meta"))
     terms.sum().backward()
     assert terms.shape == (len(objective.terms),)
@@ -57,8 +62,9 @@ def test_it_runs_on_the_meta_device(kind):
 
 
 @every_head
-def test_the_operations_do_not_depend_on_the_boxes_and_take_nothing_from_python(kind):
-    objective, traces = objective_of(kind), []
+@every_choice
+def test_the_operations_do_not_depend_on_the_boxes_and_take_nothing_from_python(kind, choices):
+    objective, traces = objective_of(kind, **choices), []
     for rows in (ROWS, torch.zeros_like(ROWS)):
         with Operations() as operations:
             terms_of(objective, rows)
@@ -71,6 +77,17 @@ def test_the_operations_do_not_depend_on_the_boxes_and_take_nothing_from_python(
 def test_padding_changes_nothing(kind):
     objective = objective_of(kind)
     torch.testing.assert_close(terms_of(objective, torch.cat([ROWS, torch.zeros(5, 6)])), terms_of(objective, ROWS))
+
+
+@every_head
+def test_a_users_copies_of_the_default_losses_give_the_same_even_if_padding_makes_them_nan(kind):
+    detlab.register_loss("fragile")(lambda a, b: ciou(a, b) + 0 * (a[:, 2] / (b[:, 2] - b[:, 0])))
+    detlab.register_loss("dense")(lambda logits, targets: bce(logits, targets))
+    found = []
+    for objective in (objective_of(kind), objective_of(kind, box_loss="fragile", class_loss="dense")):
+        terms = terms_of(objective, torch.cat([ROWS, torch.zeros(2, 6)]))
+        found.append([terms, *torch.autograd.grad(terms.sum(), list(objective.model.parameters()))])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 @every_head
