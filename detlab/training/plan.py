@@ -4,7 +4,6 @@ import hashlib
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib.util import find_spec
 from typing import ClassVar
 
 import numpy as np
@@ -24,15 +23,16 @@ from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
 from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights
+from detlab.training.checks import check_choices
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
-from detlab.training.optimizers import OPTIMIZERS
+from detlab.training.objective import ModelLoss
 from detlab.training.plugins import plugins_of
 from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
 from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
-from detlab.utils.errors import DetlabError, suggest
+from detlab.utils.errors import DetlabError
 from detlab.utils.files import to_json
 from detlab.utils.tensor_files import digest
 
@@ -98,19 +98,16 @@ def make_plan(
     A `remote` run need not fit this machine's memory. `version` is that of `read_data`.
     """
     device = choose_device(settings.device)
-    if settings.optimizer not in OPTIMIZERS:
-        raise DetlabError(f"Unknown optimizer '{settings.optimizer}'. {suggest(settings.optimizer, OPTIMIZERS)}")
+    check_choices(settings)
     if settings.augment.albumentations:
         ExtraTransforms(settings.augment.albumentations)
-    if settings.tensorboard and not find_spec("tensorboard"):
-        raise DetlabError("TensorBoard is not installed. Run: pip install 'detlab[tensorboard]'")
     data = data or load_data(settings, version)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
     model = _make_model(settings, source, train, swapping)
     model.pixel_range = _pixel_range(settings, source, data, swapping)
     if model.pixel_range not in (None, train.pixel_range):
         data = data.with_range(model.pixel_range)
-    model.head.loss(settings.loss)  # which raises if the head has none
+    ModelLoss(model, settings.loss)  # which raises if the head has none, or if the user's fails
     imgsz = model.imgsz or DEFAULT_IMGSZ
     phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
     resolved = resolve(settings, model, data, device, phases, remote)
