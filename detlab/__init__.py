@@ -15,6 +15,8 @@ _HOMES = {
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
     "load": "detlab.api.networks",
+    "save": "detlab.api.library",
+    "prepare": "detlab.api.library",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from detlab.ablation.comparison import compare as compare
     from detlab.api.ablation import ablate as ablate
     from detlab.api.exporting import export as export
+    from detlab.api.library import prepare as prepare
+    from detlab.api.library import save as save
     from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor
     from detlab.api.prediction import predict as predict
@@ -43,11 +47,15 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    import random
     from importlib import import_module
 
     if name not in _HOMES:
         raise AttributeError(f"module 'detlab' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    state = random.getstate()  # importing rich draws a number
+    module = import_module(_HOMES[name])
+    random.setstate(state)
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,14 @@
 """`detlab.train`."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from detlab.cfg.loader import gather_options, load_settings
 from detlab.cfg.settings import Settings
 from detlab.models.plugins import load_plugins
+from detlab.training.callbacks import check_callbacks
 from detlab.training.distributed import launch
 from detlab.training.plan import make_plan
 from detlab.training.results import TrainResult
@@ -26,23 +27,28 @@ def train(
     config: str | Path | None = None,
     set: Mapping[str, Any] | Iterable[str] = (),
     started: float | None = None,
+    callbacks: Sequence[object] = (),
     **options: Any,
 ) -> TrainResult:
     """Train a detector, and score its final weights.
 
     `options` are any settings: `data`, `model`, `act`, `epochs`, `imgsz`, `augment={"mosaic": 0.5}`... `set` takes
-    dotted keys. A `time` budget counts from `started`, a `time.time()`, or else from this call.
+    dotted keys. A `time` budget counts from `started`, a `time.time()`, or else from this call. `callbacks` are objects
+    with any of `on_start(run)`, `on_epoch(row)` and `on_end(result)`, and `run.stop()` ends the run.
     """
     started = started or time.time()
+    check_callbacks(callbacks)
     load_plugins()
     given = gather_options(options, set, Path(config) if config else None)
     settings = load_settings(resumed_options(out, given) if resume else given)
     if "," in settings.device and not ranks.launched():
+        if callbacks:
+            raise DetlabError(f"Callbacks cannot reach the ranks of device={settings.device}. Start them by torchrun.")
         return _on_several_devices(settings, out, resume, started)
     with ranks.joined(choose_device(settings.device)):
         plan = make_plan(settings, version=resumed_version(out))
         folder = Path(out) if out else ranks.on_first(lambda: new_folder("train"))
-        return fit(plan, folder, resume=resume, started=started)
+        return fit(plan, folder, resume=resume, started=started, callbacks=callbacks)
 
 
 def _on_several_devices(settings: Settings, out: str | Path | None, resume: bool, started: float) -> TrainResult:

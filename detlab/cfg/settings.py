@@ -27,6 +27,18 @@ Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(val
 Words = Annotated[
     tuple[Text, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 ]
+
+
+def _names(value: object) -> list[str]:
+    """Read a list of names, in which commas also separate them."""
+    items = value if isinstance(value, list | tuple) else [value or ""]
+    return " ".join(map(str, items)).lower().replace(",", " ").split()
+
+
+LoggerNames = Annotated[
+    tuple[Literal["csv", "tensorboard", "mlflow", "wandb"], ...],
+    BeforeValidator(_names),
+]
 Precision = Annotated[
     Literal["auto", "bf16", "fp16", "off"],
     BeforeValidator(lambda value: {"true": "auto", "false": "off", "fp32": "off"}.get(str(value).lower(), value)),
@@ -94,6 +106,8 @@ class Settings(Schema):
     """The length of the run in batches."""
     time: Duration | None = None
     """A time budget for the whole command, such as 90s, 10m or 2h."""
+    patience: NonNegativeInt = 0
+    """After this many epochs with no better mAP50-95, hurry through the rest of the schedule. With 0, never."""
     imgsz: ImageSize | Auto = "auto"
     """The long side of an image: that of `weights`, or else 640."""
     tile: NonNegativeInt | Auto = "auto"
@@ -162,8 +176,15 @@ class Settings(Schema):
     """Epochs between validations. `auto` keeps them to about a twentieth of the work."""
     plots: bool = True
     """Draw the curves and the sample pictures."""
+    logger: LoggerNames = ()
+    """Also log to any of `tensorboard`, `mlflow` and `wandb`, with commas between them."""
     tensorboard: bool = False
-    """Also log to TensorBoard, in the run folder."""
+    """The same as naming `tensorboard` in `logger`."""
+
+    @property
+    def loggers(self) -> list[str]:
+        """The libraries to log to. Every run writes its CSV file."""
+        return sorted({*self.logger, *(["tensorboard"] if self.tensorboard else [])} - {"csv"})
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -196,4 +217,4 @@ class ResolvedSettings(Settings):
 
 LENGTHS = ("epochs", "steps", "time")
 # These may change on resuming.
-INCIDENTAL = ("device", "capture", "compile", "decoder", "threads", "workers", "plots", "tensorboard")
+INCIDENTAL = ("device", "capture", "compile", "decoder", "threads", "workers", "plots", "logger", "tensorboard")

@@ -42,7 +42,6 @@ UNUSED = """
 """.split()  # noqa: SIM905
 # A whole file goes on without these, and says so.
 DIFFERENT = {
-    "patience": "detlab has no early stopping, so a run always takes its whole length.",
     "cls_remap": "detlab has no such setting. When it fine-tunes, it logs the outputs that it resets.",
 }
 ADVICE = {

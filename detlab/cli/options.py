@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from cyclopts import Parameter
 
@@ -11,7 +11,7 @@ from detlab.cli.common import ALIASES
 
 # These settings have an option of their own. `--set` reaches all of them.
 NAMES = ["data", "model", "scale", "act", "weights", "recipe", "epochs", "steps", "time", "imgsz", "batch", "lr"]
-NAMES += ["tile", "seed", "device", "amp", "workers", "skip_bad"]
+NAMES += ["tile", "seed", "device", "amp", "workers", "skip_bad", "patience", "logger"]
 HINTS = get_type_hints(Settings)
 
 
@@ -19,7 +19,9 @@ def _option(name: str) -> tuple[str, Any, None]:
     """Declare a setting as a field. What is not a number is passed on as text, for the settings to check."""
     field, types = Settings.model_fields[name], get_args(HINTS[name]) or [HINTS[name]]
     hint: Any = bool if bool in types else int | str if int in types else float | str if float in types else str
-    stated = field.is_required() or field.default in (None, "auto") or hint is bool
+    if get_origin(HINTS[name]) is tuple:  # which may be repeated
+        hint = tuple[str, ...]
+    stated = field.is_required() or field.default in (None, "auto", ()) or hint is bool
     description = field.description if stated else f"{field.description} The default is {field.default}."
     return name, Annotated[hint | None, Parameter(alias=ALIASES.get(name), help=description)], None
 

@@ -62,7 +62,8 @@ class Budget(ABC):
     def advance(self, step_seconds: float) -> None:
         """Count a step."""
         self.state.step += 1
-        self.state.work = self._work_after_step(step_seconds)
+        hurried = float(np.interp(self.state.hurried(self.state.step), self._progress, self._work))
+        self.state.work = max(self._work_after_step(step_seconds), hurried)
         self.state.seconds = self.elapsed()
 
     def elapsed(self) -> float:

@@ -5,9 +5,10 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from torch import Tensor
 
 from detlab.models.detector import Detector
@@ -19,6 +20,14 @@ from detlab.utils.tensor_files import read_tensors, write_tensors
 
 SAVING_SHARE = 0.03  # of the time that checkpoints may take,
 LONGEST_UNSAVED = 600  # and the seconds after which one is due even within an epoch
+
+
+class Shortcut(NamedTuple):
+    """A straight way through the rest of the schedule, from `progress` at `step` to its end at `last_step`."""
+
+    step: int
+    progress: float
+    last_step: int
 
 
 @dataclass
@@ -33,6 +42,12 @@ class TrainState:
     waiting_seconds: float = 0.0
     best_ap: float = -1.0
     history: list[dict[str, Any]] = field(default_factory=list)  # a row for each epoch
+    shortcut: Shortcut | None = None  # that `--patience` has taken
+
+    def hurried(self, step: float) -> float:
+        """Return the progress at a step by the shortcut, or 0 if there is none."""
+        cut = self.shortcut
+        return float(np.interp(step, [cut.step, cut.last_step], [cut.progress, 1])) if cut else 0.0
 
     @property
     def finished(self) -> bool:

@@ -8,11 +8,14 @@ from detlab.models.losses.registry import LOSSES
 from detlab.training.torch_optimizers import OPTIMIZER_REGISTRY
 from detlab.utils.errors import DetlabError
 
+LIBRARIES = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "Weights & Biases"}
+
 
 def check_choices(settings: Settings) -> None:
     """Raise if the optimizer or a loss is not registered, or if a logger's library is not installed."""
     parse_choice(settings.optimizer, OPTIMIZER_REGISTRY)
     for text in settings.loss.choices():
         parse_choice(text, LOSSES)
-    if settings.tensorboard and not find_spec("tensorboard"):
-        raise DetlabError("TensorBoard is not installed. Run: pip install 'detlab[tensorboard]'")
+    for name in settings.loggers:
+        if not ((found := find_spec(name)) and found.origin):  # a folder of logs with that name has no origin
+            raise DetlabError(f"{LIBRARIES[name]} is not installed. Run: pip install 'detlab[{name}]'")

@@ -1,44 +1,54 @@
-"""A run as people follow it: the terminal, `metrics.csv`, TensorBoard and pictures. Only the first rank has loggers."""
+"""A run as people follow it: the terminal, `metrics.csv`, TensorBoard and pictures."""
 
 import csv
 import io
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from detlab.data.loader import Batch
 from detlab.training.checkpoints import TrainState
 from detlab.training.plan import Plan
-from detlab.training.results import BATCH_PLOT, CURVES_PLOT, HISTORY
+from detlab.training.results import BATCH_PLOT, CURVES_PLOT, HISTORY, TrainResult
 from detlab.utils import ranks
 from detlab.utils.console import log
 from detlab.utils.devices import describe
 from detlab.utils.drawing import Tile, colour, figure, save_sheet
 from detlab.utils.files import write_bytes
 
+if TYPE_CHECKING:
+    from detlab.training.callbacks import LiveRun
+
 Row = dict[str, Any]  # an epoch's figures, under the column names of `metrics.csv`
 METRIC_LABELS = {"AP": "mAP50-95", "AP50": "mAP50"}
 
 
 class Logger:
-    """To add a logger, override the events that it needs, and add it in `make_loggers`."""
+    """A callback of detlab's own. These are its events, in their order."""
+
+    def on_start(self, run: "LiveRun") -> None: ...
 
     def on_first_batch(self, batch: Batch) -> None: ...
 
     def on_epoch(self, row: Row) -> None: ...
 
-    def on_end(self) -> None: ...
+    def on_last_epoch(self) -> None:
+        """Write what belongs in a complete folder, since the result is written next."""
+
+    def on_end(self, result: TrainResult) -> None: ...
+
+    def close(self) -> None:
+        """Let go of what it holds, however the run has ended."""
 
 
 def make_loggers(plan: Plan, folder: Path, state: TrainState, seconds_left: Callable[[], float]) -> list[Logger]:
+    """Make the loggers that write the terminal's lines and the run's folder."""
     if ranks.index():
         return []
     loggers = [ConsoleLogger(plan, folder, seconds_left), CsvLogger(folder / HISTORY, state.history)]
-    if plan.settings.tensorboard:
-        loggers.append(TensorBoardLogger(folder, state.step))
     if plan.settings.plots:
         loggers.append(PlotLogger(folder, state.history, plan.data.splits["train"].classes))
     return loggers
@@ -77,18 +87,21 @@ class CsvLogger(Logger):
         self.path, self.history = path, history
 
     def on_epoch(self, row: Row) -> None:
+        self.on_last_epoch()
+
+    def on_last_epoch(self) -> None:
         text = io.StringIO()
-        table = csv.DictWriter(text, list(row), lineterminator="\n")
+        table = csv.DictWriter(text, list(self.history[-1]), lineterminator="\n")
         table.writeheader()
         table.writerows({key: _shown(value, ".10g", "") for key, value in each.items()} for each in self.history)
         write_bytes(self.path, text.getvalue().encode())
 
 
 class TensorBoardLogger(Logger):
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def on_start(self, run: "LiveRun") -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder), purge_step=first_step + 1)
+        self._writer = SummaryWriter(str(run.folder), purge_step=run.history[-1]["step"] + 1 if run.history else 1)
 
     def on_epoch(self, row: Row) -> None:
         for key, value in row.items():
@@ -96,7 +109,7 @@ class TensorBoardLogger(Logger):
                 self._writer.add_scalar(METRIC_LABELS.get(key, key), value, row["step"])
         self._writer.flush()
 
-    def on_end(self) -> None:
+    def close(self) -> None:
         self._writer.close()
 
 
@@ -116,7 +129,7 @@ class PlotLogger(Logger):
             tiles.append(Tile(image, rows[:, 2:], labels, [self.classes[label] for label in labels]))
         save_sheet(self.folder / BATCH_PLOT, tiles)
 
-    def on_end(self) -> None:
+    def on_last_epoch(self) -> None:
         panels = {
             "Training loss": [key for key in self.history[0] if key.startswith("loss/")],
             "Validation (points)": list(METRIC_LABELS),

@@ -37,7 +37,7 @@ class TrainStep:
         device: torch.device,
         objective: ObjectiveFactory | None = None,
     ) -> None:
-        self.model = model = _for_training(model, settings, device)
+        self.model = model = for_training(model, settings, device)
         self.settings, shipped = settings, OPTIMIZERS.get(settings.optimizer)
         self.objective = objective(model) if objective else DetectionObjective(model, settings.loss, settings.compile)
         self.flat = flat = FlatModel(model, shipped.class_branch_lr if shipped else 1)
@@ -145,7 +145,7 @@ class TrainStep:
         return counts | {name: getattr(self, name) for name in names}
 
 
-def _for_training(model: Detector, settings: ResolvedSettings, device: torch.device) -> Detector:
+def for_training(model: Detector, settings: ResolvedSettings, device: torch.device) -> Detector:
     """Copy the model to its device, in training mode. The BatchNorm of a frozen layer keeps its statistics."""
     model = copy.deepcopy(model).to(device).train()
     for norm in model.modules():

@@ -2,23 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from detlab.data.loader import Batch, Loader
+from detlab.data.loader import Batch
 from detlab.evaluation.scores import Scores
 from detlab.training import run_folder
+from detlab.training.batches import checksum, make_loader
 from detlab.training.budget import Clock, make_budget
+from detlab.training.callbacks import Callbacks, LiveRun
 from detlab.training.checkpoints import Checkpointer, TrainState, load_checkpoint
 from detlab.training.cuda_graph import GraphedStep
 from detlab.training.interrupts import how_to_continue, noted_signals
-from detlab.training.loggers import Logger, Row, make_loggers
+from detlab.training.loggers import Row, make_loggers
 from detlab.training.memory import explained_out_of_memory, may_run_out_of_memory
+from detlab.training.patience import hurry_if_stalled
 from detlab.training.plan import Plan
 from detlab.training.resolve import lost_boxes
 from detlab.training.results import LAST, RESULT, TrainResult, read_result
@@ -27,7 +29,7 @@ from detlab.training.step import ObjectiveFactory, TrainStep
 from detlab.training.validation import Validation
 from detlab.utils import ranks
 from detlab.utils.console import log, progress_bar
-from detlab.utils.devices import PRECISIONS, cudnn_benchmark, upload, working_on
+from detlab.utils.devices import cudnn_benchmark, upload, working_on
 from detlab.utils.errors import DivergedError, StoppedError
 from detlab.utils.files import write_json
 from detlab.utils.seeding import torch_seeded
@@ -43,6 +45,7 @@ def fit(
     resume: bool = False,
     started: float | None = None,
     objective: ObjectiveFactory | None = None,
+    callbacks: Sequence[object] = (),
     clock: Clock = time.time,
 ) -> TrainResult:
     """Train as planned, in `folder`. A time budget counts from `started`. `objective` replaces the detection loss."""
@@ -52,7 +55,7 @@ def fit(
             log.info(f"The run in {folder} has already finished.")
             return result
         with explained_out_of_memory():
-            return Trainer(plan, folder, started, objective, clock).run()
+            return Trainer(plan, folder, started, objective, clock).run(callbacks)
 
 
 class Trainer:
@@ -67,20 +70,7 @@ class Trainer:
         self.plan, self.folder, self.clock = plan, folder, clock
         self.settings = settings = plan.settings
         self.on_gpu = plan.device.type == "cuda"
-        self.loader = Loader(
-            plan.data.splits["train"],
-            settings.augment,
-            batch=settings.batch,
-            imgsz=settings.imgsz,
-            seed=settings.seed,
-            device=plan.device,
-            workers=settings.workers,
-            rows=ranks.mine(),
-            dtype=PRECISIONS[settings.amp if self.on_gpu else "off"],
-            compiled=settings.compile,
-            stream_blocks=bool(settings.time),
-            decode_on_device=settings.decoder == "gpu",
-        )
+        self.loader = make_loader(plan)
         self.step = TrainStep(plan.model, settings, plan.device, objective)
         graphed = self.on_gpu and settings.capture and ranks.count() == 1
         self.step_fn = GraphedStep(self.step) if graphed else self.step
@@ -95,16 +85,24 @@ class Trainer:
         self.validation = Validation(plan, self.step, self.state, folder)
         self.budget = make_budget(plan, self.state, started, clock)
         self.checkpointer = Checkpointer(folder, clock)
-        self.loggers: list[Logger] = []
         self.data_counts = dict(plan.data.counts)
 
-    def run(self) -> TrainResult:
+    def run(self, callbacks: Sequence[object] = ()) -> TrainResult:
         state = self.state
-        self.loggers = make_loggers(self.plan, self.folder, state, self.budget.seconds_left)
+        live = LiveRun(self.folder, self.settings, state.history, self.validation.model)
+        self.callbacks = Callbacks(
+            live, make_loggers(self.plan, self.folder, state, self.budget.seconds_left), callbacks
+        )
         if (lost := lost_boxes(self.settings, self.loader.dataset)).count:
             self.data_counts["too_small_boxes"] = lost.count
             log.warning(lost.message)
-        with closing(self.loader), noted_signals() as signals, progress_bar("Training") as show:
+        with (
+            closing(self.loader),
+            noted_signals() as signals,
+            closing(self.callbacks),
+            progress_bar("Training") as show,
+        ):
+            self.callbacks.tell("on_start", live)
             if (
                 self.on_gpu
                 and not state.finished
@@ -127,7 +125,7 @@ class Trainer:
                 if signal and not state.finished:
                     advice = how_to_continue(self.folder, self.plan.command)
                     raise StoppedError(f"Stopped and saved after step {state.step:,}. {advice}", signal)
-            result = self._finish()
+            self.callbacks.tell("on_end", result := self._finish())
         if signals:  # too late to stop this run, but whatever was to follow it must not start
             raise StoppedError(f"Stopped, but the run in {self.folder} had finished.", signals[0])
         return result
@@ -145,11 +143,11 @@ class Trainer:
     def _train_step(self) -> ScheduledStep:
         """Take the next step as the schedule prescribes, and count it."""
         state, began, waited = self.state, self.clock(), self.loader.waited
-        scheduled = schedule_at(self.budget.progress(), self.budget.epochs(), self.settings, self.plan.phases)
+        scheduled = schedule_at(self._progress(), self.budget.epochs(), self.settings, self.plan.phases)
         update = state.pending + 1 >= scheduled.accumulate  # until then, gradients accumulate
         state.pending = 0 if update else state.pending + 1
         batch = self.train_on_batch(state.step, scheduled, update)
-        self.checksum.mul_(31).add_(_checksum(batch))
+        self.checksum.mul_(31).add_(checksum(batch))
         if (state.step + 1) % CHECK_EVERY == 0 or (state.step + 1) % self.settings.batches_per_epoch == 0:
             self._refuse_divergence(self.step.skipped_in_a_row.item() >= MOST_SKIPPED_IN_A_ROW)
 
@@ -157,7 +155,7 @@ class Trainer:
         state.training_seconds += took
         state.waiting_seconds += self.loader.waited - waited
         if state.step == 0:
-            self._log(lambda logger: logger.on_first_batch(batch))
+            self.callbacks.tell("on_first_batch", batch)
         self.budget.advance(took)
         self.validation.imgsz = self.settings.imgsz if state.finished else scheduled.imgsz
         return scheduled
@@ -190,7 +188,16 @@ class Trainer:
             "waiting_seconds": state.waiting_seconds,
         }
         state.history.append(row)
-        self._log(lambda logger: logger.on_epoch(row))
+        self.callbacks.tell("on_epoch", row)
+        if ranks.broadcast(self.callbacks.run.stopping) and not state.finished:
+            log.info(f"A callback ends the run after epoch {epoch}. It is scored at {settings.imgsz} px.")
+            state.work, self.validation.imgsz = 1.0, settings.imgsz
+            scores = self._validate()
+            row |= {"AP": scores.mAP, "AP50": scores.mAP50}
+        hurry_if_stalled(self.plan, state, self._progress(), self.budget.epochs())
+
+    def _progress(self) -> float:
+        return max(self.budget.progress(), self.state.hurried(self.state.step + 0.5))
 
     def _validate(self) -> Scores:
         began, scores = self.clock(), self.validation.run()
@@ -205,7 +212,7 @@ class Trainer:
     def _finish(self) -> TrainResult:
         """Write the evaluation, the plots and last of all the result: a folder that has the result is complete."""
         state, scores = self.state, self.validation.finish()
-        self._log(lambda logger: logger.on_end())
+        self.callbacks.tell("on_last_epoch")
 
         def write() -> TrainResult:
             result = TrainResult(
@@ -233,18 +240,9 @@ class Trainer:
         self.step.load_state_dict(saved)
         self.validation.validator.detections(self.validation.network())
 
-    def _log(self, event: Callable[[Logger], None]) -> None:
-        ranks.on_first(lambda: list(map(event, self.loggers)))
-
     def _refuse_divergence(self, diverged: bool) -> None:
         if diverged:
             raise DivergedError(
                 f"Training diverged by step {self.state.step + 1:,}: {int(self.step.skipped)} updates had "
                 "non-finite gradients and were skipped. Lower --lr, or try --amp off or another activation."
             )
-
-
-def _checksum(batch: Batch) -> Tensor:
-    """Sum the boxes and, on a CPU, some pixels. On a GPU the pixels' rounding depends on AMP and on compiling."""
-    pixels = 0 if batch.images.is_cuda else batch.images[:, :, ::29, ::29].mul(16).long().sum()
-    return batch.targets.long().sum() + pixels

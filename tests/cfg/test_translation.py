@@ -60,7 +60,6 @@ def test_a_key_with_the_same_meaning_is_translated(given, key, value):
         ("lr0=0.01 recipe=reference optimizer=muon", "not that of Muon"),
         ("box=0.05", "`loss.box`.*`loss.anchor_box`"),
         ("copy_paste=0.3", "no such setting"),
-        ("patience=5", "no early stopping"),
         ("name=mine", "--out"),
         ("fliplr=0 augment.flip_horizontal=1", "the same setting"),
         ("fliplr=0 augment={flip_horizontal:1,flip_horizontal}", "the same setting"),
@@ -90,6 +89,10 @@ def test_a_hyp_yaml_trains_with_sgd_and_the_anchor_based_gains(from_file):
     loss, augment = settings.loss, settings.augment
     assert (loss.anchor_box, loss.anchor_cls, loss.objectness, loss.box) == (0.03, 0.24, 0.3, 7.5)
     assert (augment.scale, augment.flip_horizontal, augment.mixup, augment.close_mosaic) == (0.9, 0, 0.2, "0 epochs")
+
+
+def test_fl_gamma_chooses_the_focal_loss(from_file):
+    assert [from_file(HYP | {"fl_gamma": gamma}).loss.class_loss for gamma in (0, 1.5)] == ["bce", "focal(gamma=1.5)"]
 
 
 def test_a_files_lr0_never_reaches_another_optimizer(from_file):
@@ -146,4 +149,4 @@ def test_the_args_yaml_that_ultralytics_writes_trains(tiny, tmp_path, capsys):
     assert (config["augment"]["flip_horizontal"], config["augment"]["scale"], config["scale"]) == (0, 0.5, None)
     assert (config["optimizer"], config["lr"], config["freeze"]) == ("muon", 0.03, ["model.0", "model.1"])
     printed = capsys.readouterr().err
-    assert "lr0, momentum and weight_decay are left out" in printed and "no early stopping" in printed
+    assert "lr0, momentum and weight_decay are left out" in printed and config["patience"] == 100
