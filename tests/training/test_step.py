@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import detlab
 from detlab.cfg.settings import Augment
 from detlab.data.loader import Loader
 from detlab.data.readers import read_data
@@ -169,6 +170,20 @@ def test_a_compiled_step_is_the_eager_one_also_where_compiling_fails(make_step, 
     assert len(graphs) == 2  # the model and the loss, whatever the number of boxes
     assert capsys.readouterr().err.count("cannot be compiled (no compiler)") == (0 if backend == "aot_eager" else 2)
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_chosen_and_registered_losses_compile_as_one_graph(make_step, monkeypatch, capsys):
+    detlab.register_loss("doubled")(lambda usual, progress: usual | {"again": progress * usual["box"]})
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options, run=torch.compile, **rest: run(function, backend="eager", **rest)
+    )
+    loss = {"box_loss": "siou", "class_loss": "focal(1.5)", "whole_loss": "doubled"}
+    (eager, arguments), (compiled, _) = make_step(loss=loss), make_step(loss=loss, compile=True)
+    for step in (eager, compiled):
+        step(*arguments(1), update=False)
+    assert "cannot be compiled" not in capsys.readouterr().err
+    torch.testing.assert_close(compiled.loss_sums, eager.loss_sums)
 
 
 @pytest.mark.parametrize("kind", ["gain", "bias", "output"])
