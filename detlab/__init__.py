@@ -17,6 +17,7 @@ _HOMES = {
     "load": "detlab.api.networks",
     "save": "detlab.api.library",
     "prepare": "detlab.api.library",
+    "dataset": "detlab.api.datasets",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
@@ -29,6 +30,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from detlab.ablation.comparison import compare as compare
     from detlab.api.ablation import ablate as ablate
+    from detlab.api.datasets import dataset as dataset
     from detlab.api.exporting import export as export
     from detlab.api.library import prepare as prepare
     from detlab.api.library import save as save
