@@ -45,6 +45,7 @@ def register(source=PLUGIN):
     exec(source, {"__name__": "__main__"})  # as a notebook's cell does
 
 
+@pytest.mark.slow
 def test_a_run_with_plugins_resumes_bit_for_bit_and_only_with_the_same_code(tiny, tmp_path, stop_after):
     register()
     whole = detlab.train(**tiny, **OWN, out=tmp_path / "whole")
