@@ -15,10 +15,14 @@ _HOMES = {
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
     "load": "detlab.api.networks",
+    "save": "detlab.api.library",
+    "prepare": "detlab.api.library",
     "dataset": "detlab.api.datasets",
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
+    "register_loss": "detlab.models.losses.registry",
+    "register_optimizer": "detlab.training.torch_optimizers",
     "DetlabError": "detlab.utils.errors",
 }
 __all__ = list(_HOMES)
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
     from detlab.api.ablation import ablate as ablate
     from detlab.api.datasets import dataset as dataset
     from detlab.api.exporting import export as export
+    from detlab.api.library import prepare as prepare
+    from detlab.api.library import save as save
     from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor
     from detlab.api.prediction import predict as predict
@@ -37,15 +43,21 @@ if TYPE_CHECKING:
     from detlab.models.activations import register_activation as register_activation
     from detlab.models.blocks.registry import register_block as register_block
     from detlab.models.catalogue import build_model as build_model
+    from detlab.models.losses.registry import register_loss as register_loss
+    from detlab.training.torch_optimizers import register_optimizer as register_optimizer
     from detlab.utils.errors import DetlabError as DetlabError
 
 
 def __getattr__(name: str) -> Any:
+    import random
     from importlib import import_module
 
     if name not in _HOMES:
         raise AttributeError(f"module 'detlab' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    state = random.getstate()  # importing rich draws a number
+    module = import_module(_HOMES[name])
+    random.setstate(state)
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:
