@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -23,13 +23,26 @@ class Detections:
     labels: NDArray[np.int64]  # [D] index into the ground truth's classes
     boxes: NDArray[np.float64]  # [D, 4] xywh, in pixels of the original image
     scores: NDArray[np.float64]  # [D]
+    predicted: "Detections | None" = None  # what `predict` gives, if that differs: there a box has only its best class
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def select(self, rows: NDArray[np.int64 | np.bool_]) -> Self:
         """The detections that an index or a mask picks."""
-        return type(self)(self.images[rows], self.labels[rows], self.boxes[rows], self.scores[rows])
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(self.images[rows], self.labels[rows], self.boxes.take(rows, axis=0), self.scores[rows])
+
+    def with_predicted(self) -> Self:
+        """Estimate `predicted` for a validator's detections, unless it has given them."""
+        return self if self.predicted is not None else replace(self, predicted=self.one_class_a_box())
+
+    def one_class_a_box(self) -> Self:
+        """Keep only the best class of each box. The result is by image, and best first in each."""
+        order = np.lexsort((-self.scores, self.images))
+        rows = np.column_stack([self.images, self.boxes])[order]
+        _, firsts = np.unique(rows.view(f"V{rows.itemsize * 5}"), return_index=True)
+        return self.select(order[np.sort(firsts)])
 
 
 @dataclass(frozen=True, eq=False)
