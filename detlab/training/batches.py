@@ -18,6 +18,8 @@ def make_loader(plan: Plan) -> Loader:
         seed=settings.seed,
         device=plan.device,
         workers=settings.workers,
+        tile=settings.tile,
+        balance=settings.balance,
         rows=ranks.mine(),
         dtype=PRECISIONS[settings.amp if plan.device.type == "cuda" else "off"],
         compiled=settings.compile,
