@@ -86,7 +86,7 @@ def val(
         dataset = replace(dataset, pixel_range=range_for(Path(weights), network.pixel_range, dataset.paths()))
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
-        truth, found = validator.truth, validator.detections(network, batch).with_predicted()
+        truth, found = validator.truth, validator.detections(network, batch)
     elif detections and data and not (weights or gt):
         from detlab.evaluation.result_files import read_results_on_data
 

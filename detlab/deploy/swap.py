@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, get_args
@@ -105,17 +105,21 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
     start: Stage = "aligned" if _ap(scores["aligned"]) >= _ap(scores["changed"]) else "changed"
     trained = _distil(replace(plan, model=models[start]), folder, started)
     if trained:
-        scores["distilled"] = Scores(trained.metrics, trained.per_class, trained.dense)
+        scores["distilled"] = Scores(**{field.name: getattr(trained, field.name) for field in fields(Scores)})
     kept: Stage = "distilled" if trained and _ap(trained) >= _ap(scores[start]) else start
 
     def finish() -> SwapResult:
         if kept != "distilled":
             log.warning(f"Distilling gained nothing, so the {kept} weights are kept. Try more time or a lower --lr.")
+            scores[kept] = write_evaluation(
+                folder, validator.truth, found[kept], image_path=validation.path, plots=settings.plots
+            )
+            point = scores[kept].operating_point
+            models[kept].confidence = point.confidence if point else None
             save_weights(folder / LAST, models[kept])
             state = load_checkpoint(folder)
             if not state or state[1].best_ap <= _ap(scores[kept]):
                 save_weights(folder / BEST, models[kept])
-            write_evaluation(folder, validator.truth, found[kept], image_path=validation.path, plots=settings.plots)
             if trained:
                 write_json(folder / RESULT, replace(trained, **vars(scores[kept])))
         result = SwapResult(

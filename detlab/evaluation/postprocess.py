@@ -7,7 +7,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -32,8 +32,8 @@ class Thresholds(Schema):
     """The overlap above which the weaker of two boxes of a class is suppressed."""
     max_detections: int | None = Field(default=300, ge=1)
     """The most detections in one image. None keeps them all."""
-    multi_label: bool = True
-    """Whether one box may be reported for several classes."""
+    multi_label: bool | Literal["both"] = True
+    """Whether one box may be reported for several classes. With "both", what False gives follows, with ~labels."""
     classes: tuple[int, ...] | None = None
     """The only classes that are reported."""
     agnostic_nms: bool = False
@@ -48,11 +48,27 @@ class Found(NamedTuple):
     labels: NDArray[np.int64]  # [K]
 
 
+def _both_ways(thresholds: Thresholds) -> list[Thresholds]:
+    return [thresholds.model_copy(update={"multi_label": multi_label}) for multi_label in (True, False)]
+
+
+def _joined(multi: Found, single: Found) -> Found:
+    return Found._make(map(np.concatenate, zip(multi, single._replace(labels=~single.labels), strict=True)))
+
+
+def _parted(both: Found) -> tuple[Found, Found]:
+    (boxes, scores, labels), at = both, (both.labels >= 0).sum()
+    return Found(boxes[:at], scores[:at], labels[:at]), Found(boxes[at:], scores[at:], ~labels[at:])
+
+
 def select(candidates: Candidates, images: int, thresholds: Thresholds, *, suppress: bool) -> list[Found]:
     """The best detections in each of a batch's `images`, after greedy NMS within each class if `suppress`.
 
     Of equal scores, the earlier anchor comes first. Only the detections that are kept go to the host.
     """
+    if thresholds.multi_label == "both":
+        multi, single = (select(candidates, images, way, suppress=suppress) for way in _both_ways(thresholds))
+        return list(map(_joined, multi, single))
     owners, boxes, scores, labels = _ranked(candidates, thresholds)
     classes, most = candidates.scores.shape[1], thresholds.max_detections or len(scores)
     limit = max(MOST_CANDIDATES, 30 * most)
@@ -83,6 +99,9 @@ def merge_tiles(pyramid: Pyramid, parts: Sequence[Found], thresholds: Thresholds
     A box that its window cuts is left to another window. A box suppresses only those of other windows, so that what
     NMS or an NMS-free head has kept side by side stays.
     """
+    if thresholds.multi_label == "both":
+        ways = zip(zip(*map(_parted, parts), strict=True), _both_ways(thresholds), strict=True)
+        return _joined(*(merge_tiles(pyramid, *way) for way in ways))
     windows = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
     boxes, scores, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     boxes += np.tile(pyramid.windows[windows, :2], 2)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -32,10 +32,6 @@ class Detections:
         """The detections that an index or a mask picks."""
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         return type(self)(self.images[rows], self.labels[rows], self.boxes.take(rows, axis=0), self.scores[rows])
-
-    def with_predicted(self) -> Self:
-        """Estimate `predicted` for a validator's detections, unless it has given them."""
-        return self if self.predicted is not None else replace(self, predicted=self.one_class_a_box())
 
     def one_class_a_box(self) -> Self:
         """Keep only the best class of each box. The result is by image, and best first in each."""

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -54,11 +55,12 @@ class Validator:
         batches = self._batches(network, batch if whole else 1)[ranks.mine()]
         images = [image for group in batches for image in group]
         found: dict[int, Found] = {}
+        both = self.thresholds.multi_label and network.classes > 1  # the operating point is that of `predict`
         results = detect(
             network,
             images,
             self._picture if whole else functools.partial(_read_picture, self.dataset, None),
-            self.thresholds,
+            self.thresholds.model_copy(update={"multi_label": "both"}) if both else self.thresholds,
             count=len(images),
             imgsz=self.imgsz,
             batch=batch,
@@ -73,8 +75,9 @@ class Validator:
         ordered = [found[image] for image in range(len(self.dataset))]
         boxes, scores, classes = (np.concatenate(column) for column in zip(*ordered, strict=True))
         owners = np.repeat(np.arange(len(ordered)), [len(each.scores) for each in ordered])
-        detections = Detections(owners, labels[classes], xyxy_to_xywh(boxes).round(3), scores.round(7))
-        return detections.select(detections.labels >= 0)
+        every = Detections(owners, labels[np.maximum(classes, ~classes)], xyxy_to_xywh(boxes).round(3), scores.round(7))
+        multi, single = (every.select(way & (every.labels >= 0)) for way in (classes >= 0, classes < 0))
+        return replace(multi, predicted=single) if both else multi
 
     def _batches(self, network: Network, batch: int) -> list[list[int]]:
         by_size = defaultdict(list)

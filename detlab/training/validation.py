@@ -31,7 +31,7 @@ class Validation:
         """Return the weights to store. If they have just been validated, they carry the confidence of their best F1."""
         model = self._ema_model()
         if self._latest and self._latest[0] == self.state.step:
-            point = Sweep(self.validator.truth, self._latest[1].with_predicted()).choose()
+            point = Sweep(self.validator.truth, self._latest[1]).choose()
             model.confidence = point.confidence if point else None
         return model
 
@@ -69,7 +69,7 @@ class Validation:
             lambda: write_evaluation(
                 self.folder,
                 validator.truth,
-                detections.with_predicted(),
+                detections,
                 image_path=validator.dataset.path,
                 plots=plots,
             )
