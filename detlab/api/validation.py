@@ -19,6 +19,7 @@ def val(
     *,
     split: Split = "val",
     imgsz: int | None = None,
+    tile: int | None = None,
     batch: int | None = None,
     conf: float = 0.001,
     iou: float = 0.7,
@@ -39,6 +40,7 @@ def val(
         data: A dataset folder or a dataset YAML.
         split: The split to score. Of data with no val split, val is all that the weights were not trained on.
         imgsz: The long side of an image (the weights' own).
+        tile: Cut images into tiles with this side, in their own pixels, or 0 not to (as the weights were trained).
         batch: Images in a batch (by the device and the size).
         conf: The score that a detection must exceed.
         iou: The overlap above which NMS suppresses a box.
@@ -73,17 +75,21 @@ def val(
         from detlab.api.networks import DEFAULT_IMGSZ, open_network
         from detlab.api.scored_images import for_weights
         from detlab.cfg.settings import Settings
+        from detlab.evaluation.inference import set_tile
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import Validator
         from detlab.training.seen_images import range_for
+        from detlab.utils.remote_files import local_file
         from detlab.utils.threads import THREADS
 
         sizes = {name: value for name, value in (("imgsz", imgsz), ("batch", batch)) if value is not None}
         Settings.parse({"data": data, **sizes})  # the limits are those of training
         thresholds = Thresholds.parse({"conf": conf, "iou": iou})
-        network = open_network(Path(weights), device, act=act)
-        dataset, counts = for_weights(Path(weights), Path(data), split, skip_bad)
-        dataset = replace(dataset, pixel_range=range_for(Path(weights), network.pixel_range, dataset.paths()))
+        weights = local_file(weights)
+        network = open_network(weights, device, act=act)
+        set_tile(network, tile)
+        dataset, counts = for_weights(weights, Path(data), split, skip_bad)
+        dataset = replace(dataset, pixel_range=range_for(weights, network.pixel_range, dataset.paths()))
         imgsz = imgsz or network.imgsz or DEFAULT_IMGSZ
         validator = Validator(dataset, imgsz, thresholds, workers=THREADS)
         truth, found = validator.truth, validator.detections(network, batch)

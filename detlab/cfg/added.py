@@ -8,6 +8,8 @@ from detlab.cfg.loader import Options, merge
 BEFORE_THEY_EXISTED: Options = {
     "tile": 0,
     "balance": 0.0,
+    "pretrained_lr": 1.0,
+    "freeze_bn": False,
     "patience": 0,
     "logger": [],
     "loss": {"box_loss": "ciou", "class_loss": "bce", "whole_loss": None},

@@ -109,7 +109,7 @@ class Settings(Schema):
     patience: NonNegativeInt = 0
     """After this many epochs with no better mAP50-95, hurry through the rest of the schedule. With 0, never."""
     imgsz: ImageSize | Auto = "auto"
-    """The long side of an image: that of `weights`, or else 640."""
+    """The long side of an image: that of `weights`, or else 640, or 320 for tiles of small objects."""
     tile: NonNegativeInt | Auto = "auto"
     """Train on crops with this side, in the images' own pixels. `auto` does so for small objects, and 0 never."""
     batch: BatchSize | Auto = 16
@@ -121,6 +121,10 @@ class Settings(Schema):
     """`muon`, `adamw`, `sgd`, `musgd`, or a registered one."""
     lr: PositiveFloat | Auto = "auto"
     """The peak learning rate. `auto` depends on the optimizer and the length of the run."""
+    pretrained_lr: PositiveFloat | Auto = "auto"
+    """The share of the learning rate that a pretrained backbone and neck take. `auto` is small, and 1 without them."""
+    freeze_bn: bool | Auto = "auto"
+    """Keep the BatchNorm statistics of a pretrained backbone and neck. `auto` does so where there is one."""
     adamw_ratio: PositiveFloat = 0.2
     """`muon` trains what is not a hidden weight with AdamW, at this share of the learning rate."""
     momentum: BelowOne | Auto = "auto"
@@ -175,7 +179,7 @@ class Settings(Schema):
     val_every: PositiveInt | Auto = "auto"
     """Epochs between validations. `auto` keeps them to about a twentieth of the work."""
     plots: bool = True
-    """Draw the curves and the sample pictures."""
+    """Draw the curves and the sample pictures, and write the report."""
     logger: LoggerNames = ()
     """Also log to any of `tensorboard`, `mlflow` and `wandb`, with commas between them."""
     tensorboard: bool = False
@@ -202,6 +206,8 @@ class ResolvedSettings(Settings):
     balance: float
     batch: int
     lr: float
+    pretrained_lr: float
+    freeze_bn: bool
     momentum: float
     weight_decay: float
     amp: Literal["bf16", "fp16", "off"]

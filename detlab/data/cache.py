@@ -14,12 +14,12 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
 from detlab.data.images import MAX_BYTES
 from detlab.data.problems import Finding
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic, read_bytes
+from detlab.utils.remote_files import cache_root
 from detlab.utils.threads import in_threads
 
 FEWEST_FILES, FEWEST_BYTES = 1000, 2**24  # with less of both, reading is as quick as the cache
@@ -40,7 +40,7 @@ Result = TypeVar("Result", bound=Reading)
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("DETLAB_CACHE") or user_cache_path("detlab")) / "data"
+    return cache_root() / "data"
 
 
 def cached(kind: type[Result], name: str, paths: Sequence[str], compute: Callable[[], Result]) -> Result:

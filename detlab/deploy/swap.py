@@ -15,7 +15,7 @@ from detlab.data.readers import VERSION
 from detlab.deploy.alignment import align
 from detlab.deploy.distillation import Distillation
 from detlab.deploy.latency import latencies
-from detlab.deploy.sources import read_picture, some_files
+from detlab.deploy.sources import some_pictures
 from detlab.evaluation.inference import TorchNetwork, letterbox
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score, write_evaluation
@@ -142,7 +142,7 @@ def run_swap(plan: SwapPlan, folder: Path, *, resume: bool, started: float) -> S
 def _aligned(plan: SwapPlan) -> Detector:
     imgsz, train = plan.settings.imgsz, plan.data.splits["train"]
     count = math.ceil(ALIGNMENT_IMAGES * min(320 / imgsz, 1))
-    pictures = [read_picture(file, imgsz, train.pixel_range) for file in some_files(train, count)]
+    pictures = list(some_pictures(train, count, imgsz, plan.model.tile))
     model, original = (copy.deepcopy(each).to(plan.device).eval() for each in (plan.model, plan.original))
     align(model, original, letterbox(pictures, (imgsz, imgsz), plan.device)[0])
     return model.cpu()

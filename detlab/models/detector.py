@@ -45,6 +45,9 @@ class Detector(nn.Module):
         self._initialise(seed)
         check_shapes(spec, self.model, self.features, self.stride)
         self._fill_sites(seed)
+        # The layers before the head that start from trained weights, and under the activations that those know.
+        changed = {int(name.split(".")[1]) for name, site in self.sites().items() if site.activation != site.native}
+        self.pretrained_layers = {layer.index for layer in spec.layers if layer.arguments.get("pretrained")} - changed
 
     def forward(self, images: Tensor) -> Any:
         if self.spec.channels == 1 and images.shape[1] == 3:
@@ -65,6 +68,9 @@ class Detector(nn.Module):
     @property
     def head(self) -> Head:
         return cast(Head, self.model[-1])
+
+    def pretrained_modules(self) -> list[nn.Module]:
+        return [module for layer in self.pretrained_layers for module in self.model[layer].modules()]
 
     def sites(self) -> dict[str, Site]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Site)}

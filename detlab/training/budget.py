@@ -144,8 +144,10 @@ class TimeBudget(Budget):
 
     def _time_validation(self, whole: Validator, network: Network) -> float:
         """Estimate a validation's seconds from a few of its images. The first pass warms up."""
-        count = max(2 * default_batch(network.device, whole.imgsz), LEAST_TIMED_IMAGES) * ranks.count()
-        few = Validator(spread_sample(whole.dataset, count), whole.imgsz, whole.thresholds, workers=whole.workers)
+        count = 1 if network.tile else max(2 * default_batch(network.device, whole.imgsz), LEAST_TIMED_IMAGES)
+        few = Validator(
+            spread_sample(whole.dataset, count * ranks.count()), whole.imgsz, whole.thresholds, workers=whole.workers
+        )
         few.detections(network)
         began = self.clock()
         few.detections(network)

@@ -38,13 +38,14 @@ class ParameterGroup:
 class FlatModel:
     """Turns a model's trainable parameters and running statistics into views of `values`, channels last.
 
-    `class_branch_lr` scales the learning rate of the layers that serve the class scores alone.
+    `class_branch_lr` scales the learning rate of the layers that serve the class scores alone, and
+    `pretrained_lr` that of the pretrained layers.
     """
 
-    def __init__(self, model: Detector, class_branch_lr: float = 1) -> None:
+    def __init__(self, model: Detector, class_branch_lr: float = 1, pretrained_lr: float = 1) -> None:
         model.to(memory_format=torch.channels_last)
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        roles = _roles(model, trainable, class_branch_lr)
+        roles = _roles(model, trainable, class_branch_lr, pretrained_lr)
         names = sorted(trainable, key=lambda name: (roles[name], trainable[name].shape[:1], trainable[name].numel()))
         self.parameters = [trainable[name] for name in names]
         self._tensors: dict[str, Tensor] = dict(zip(names, self.parameters, strict=True))
@@ -76,13 +77,14 @@ class FlatModel:
 
 
 def _roles(
-    model: Detector, parameters: dict[str, nn.Parameter], class_branch_lr: float
+    model: Detector, parameters: dict[str, nn.Parameter], class_branch_lr: float, pretrained_lr: float
 ) -> dict[str, tuple[Kind, float]]:
     def within(modules: list[nn.Module]) -> set[int]:
         return {id(parameter) for module in modules for parameter in module.parameters()}
 
     in_sites, outputs = within(list(model.sites().values())), within(model.head.outputs())
-    class_branches = within(model.head.class_branches())
+    lr_scales = dict.fromkeys(within(model.head.class_branches()), class_branch_lr)
+    lr_scales |= dict.fromkeys(within(model.pretrained_modules()), pretrained_lr)
 
     def kind(name: str, parameter: nn.Parameter) -> Kind:
         if id(parameter) not in in_sites and name.endswith(".bias"):
@@ -91,10 +93,7 @@ def _roles(
             return "output" if id(parameter) in outputs else "hidden"
         return "gain"
 
-    return {
-        name: (kind(name, parameter), class_branch_lr if id(parameter) in class_branches else 1)
-        for name, parameter in parameters.items()
-    }
+    return {name: (kind(name, parameter), lr_scales.get(id(parameter), 1)) for name, parameter in parameters.items()}
 
 
 def _room(size: int) -> int:

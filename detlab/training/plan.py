@@ -1,7 +1,6 @@
 """From settings to all that a run starts with: checked data, an initialised model, and no `auto` left."""
 
 import hashlib
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
@@ -12,32 +11,25 @@ from numpy.typing import NDArray
 
 from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.data.cache import SHORT_DIGEST, file_digests
-from detlab.data.dataset import Dataset
 from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.images import find_range
 from detlab.data.pixel_range import FULL, PixelRange, describe
 from detlab.data.readers import VERSION, Data, read_data
-from detlab.data.sampler import Sampler
-from detlab.data.visibility import box_sides, fitting_imgsz
-from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
-from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights
 from detlab.training.checks import check_choices
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
+from detlab.training.initial_model import DEFAULT_IMGSZ, initial_model
 from detlab.training.objective import ModelLoss
 from detlab.training.plugins import plugins_of
-from detlab.training.resolve import DEFAULT_MODEL, choose_tile, least_size, resolve
+from detlab.training.resolve import least_size, resolve
 from detlab.training.schedule import Phase, size_phases
 from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
 from detlab.utils.console import log
 from detlab.utils.devices import choose_device
-from detlab.utils.errors import DetlabError
 from detlab.utils.files import to_json
 from detlab.utils.tensor_files import digest
-
-DEFAULT_IMGSZ = 640
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +96,7 @@ def make_plan(
         ExtraTransforms(settings.augment.albumentations)
     data = data or load_data(settings, version)
     train, source = data.splits["train"], load_weights(settings.weights) if settings.weights else None
-    model = _make_model(settings, source, train, swapping)
+    model = initial_model(settings, source, train, swapping, data.version)
     model.pixel_range = _pixel_range(settings, source, data, swapping)
     if model.pixel_range not in (None, train.pixel_range):
         data = data.with_range(model.pixel_range)
@@ -131,41 +123,3 @@ def _pixel_range(settings: Settings, source: Detector | None, data: Data, swappi
     if train.pixel_range:
         log.info(describe(train.pixel_range))
     return train.pixel_range or inherited
-
-
-def _make_model(settings: Settings, source: Detector | None, train: Dataset, swapping: bool) -> Detector:
-    if train.crowd.all():
-        raise DetlabError(f"{settings.data}: the training split has no box to learn from.")
-    if source and not settings.model and settings.scale:
-        raise DetlabError("--scale needs --model: the network in --weights has one size only.")
-    spec = source.spec if source and not settings.model else load_spec(settings.model or DEFAULT_MODEL, settings.scale)
-    model = Detector(spec.changed(act=settings.act, classes=None if swapping else len(train.classes)), settings.seed)
-    model.class_names = source.class_names if source and swapping else train.classes if train.named else None
-
-    may_tile = settings.tile == "auto" and not (swapping or settings.augment.albumentations)
-    usual = fitting_imgsz(train) if may_tile else DEFAULT_IMGSZ
-    imgsz = (source and source.imgsz) or usual if settings.imgsz == "auto" else settings.imgsz
-    if imgsz % model.stride or imgsz < 2 * model.stride:
-        fitting = max(math.ceil(imgsz / model.stride), 2) * model.stride
-        raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({model.stride}). Try {fitting}.")
-    model.imgsz = imgsz
-    tile = choose_tile(settings, train, imgsz, source if swapping else None)
-    model.tile = tile or None
-    if source:
-        log.info(f"Starting from {settings.weights}.")
-        if reset := transfer(source, model):
-            log.info(f"Reset: {', '.join(reset[:6])}" + (f" and {len(reset) - 6} more." if reset[6:] else "."))
-        if source.site_activations() != model.site_activations() and not swapping:
-            log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
-    else:
-        images = Sampler(train, tile).per_epoch
-        model.head.adapt(box_sides(train, imgsz, tile), train.labels[~train.crowd], images, imgsz, settings.priors)
-
-    parameters = dict(model.named_parameters())
-    weightless = {f"model.{index}" for index, layer in enumerate(model.model) if not list(layer.parameters())}
-    targets = [target for target in map(str.strip, settings.freeze) if target not in weightless]
-    for name in (name for target in targets for name in model.select(target, list(parameters))):
-        parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise DetlabError(f"freeze: {', '.join(settings.freeze)} leaves nothing to train.")
-    return model

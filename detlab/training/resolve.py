@@ -60,7 +60,10 @@ def resolve(
 
     on_gpu = device.type == "cuda"
     gpu_decodes = on_gpu and not tile and _host_decodes_too_slowly(images, imgsz, image_bytes, device)
-    automatic: dict[str, Any] = scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch) | {
+    pretrained = bool(model.pretrained_layers)
+    automatic: dict[str, Any] = {
+        **scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch, pretrained),
+        "freeze_bn": pretrained,
         "imgsz": imgsz,
         "tile": tile,
         "balance": _balance_for(train) if settings.balance == "auto" else None,

@@ -9,7 +9,9 @@ from detlab.training.optimizers import OPTIMIZERS
 from detlab.training.torch_optimizers import own_defaults
 
 USUAL_STEPS, USUAL_EPOCHS = 1000, 100
-FINE_TUNING_LR = 0.25  # as a share of the learning rate from scratch
+# Fine-tuning's learning rate, as a share of that from scratch: for the head, and where all layers take one rate.
+HEAD_LR, ONE_RATE_LR = 0.4, 0.25
+PRETRAINED_LR = 0.15
 
 
 class Hyperparameters(NamedTuple):
@@ -37,24 +39,31 @@ class Phase(NamedTuple):
     size: int
 
 
-def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float) -> dict[str, Any]:
+def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float, pretrained: bool) -> dict[str, Any]:
     """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length."""
-    # Augmentation is against overfitting, which takes many passes over the data. Before that, it only slows learning.
-    augment = settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3))
+    chosen: dict[str, Any] = {
+        # Augmentation is against overfitting, which takes many passes over the data. Before that, it slows learning.
+        "augment": settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3)),
+        "pretrained_lr": PRETRAINED_LR if pretrained else 1.0,
+    }
     if settings.optimizer not in OPTIMIZERS:
-        return own_defaults(settings) | {"augment": augment}
+        return own_defaults(settings) | chosen
 
     optimizer = OPTIMIZERS[settings.optimizer]
     lr, weight_decay, momentum = optimizer.lr, optimizer.weight_decay, 0.9
     if optimizer.adaptive:
         # Few steps must each go further, and cannot wait for a long average. Many steps need less noise.
         scale = (USUAL_STEPS / steps) ** 0.25
-        lr *= min(scale, 1) * FINE_TUNING_LR if settings.weights else min(scale, 1.5)
         momentum = 1 - 0.1 * min(max(scale**2, 1), 2)
+        if not settings.weights:
+            lr *= min(scale, 1.5)
+        elif pretrained and settings.pretrained_lr != 1:
+            lr *= min(scale, 1.5) * HEAD_LR
+        else:
+            lr *= min(scale, 1) * ONE_RATE_LR
     else:
         weight_decay *= batch * _accumulation(settings, batch) / 64
-
-    return {"lr": float(f"{lr:.3g}"), "weight_decay": weight_decay, "momentum": round(momentum, 3), "augment": augment}
+    return chosen | {"lr": float(f"{lr:.3g}"), "weight_decay": weight_decay, "momentum": round(momentum, 3)}
 
 
 def size_phases(settings: Settings, imgsz: int, stride: int, least_size: float) -> list[Phase]:

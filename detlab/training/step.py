@@ -40,7 +40,7 @@ class TrainStep:
         self.model = model = for_training(model, settings, device)
         self.settings, shipped = settings, OPTIMIZERS.get(settings.optimizer)
         self.objective = objective(model) if objective else DetectionObjective(model, settings.loss, settings.compile)
-        self.flat = flat = FlatModel(model, shipped.class_branch_lr if shipped else 1)
+        self.flat = flat = FlatModel(model, shipped.class_branch_lr if shipped else 1, settings.pretrained_lr)
         self.optimizer = shipped or TorchOptimizer(flat, settings)
         self.ema = flat.values.clone() if settings.ema else flat.values
         self._counts = [buffer for name, buffer in model.named_buffers() if name.endswith("num_batches_tracked")]
@@ -148,10 +148,11 @@ class TrainStep:
 def for_training(model: Detector, settings: ResolvedSettings, device: torch.device) -> Detector:
     """Copy the model to its device, in training mode. The BatchNorm of a frozen layer keeps its statistics."""
     model = copy.deepcopy(model).to(device).train()
+    kept = set(model.pretrained_modules() if settings.freeze_bn else ())
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = settings.bn_momentum
-            norm.train(not norm.affine or norm.weight.requires_grad)
+            norm.train(norm not in kept and (not norm.affine or norm.weight.requires_grad))
             if norm.training and settings.sync_bn and ranks.count() > 1:
                 synchronise_batch_norm(norm)
     return model

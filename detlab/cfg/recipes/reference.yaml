@@ -11,6 +11,9 @@ ema: 0.9999
 bn_momentum: 0.03
 progressive: []
 priors: false
+pretrained_lr: 1
+freeze_bn: false
+balance: 0
 loss:
   cls: 0.5
 augment:

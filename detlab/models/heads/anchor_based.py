@@ -75,21 +75,23 @@ class AnchorDetect(Head):
         """Set the priors, and fit the anchors if they are placeholders or too many boxes match none of them."""
         if not len(sizes):
             return
-        strides = np.array(self.strides)
-        anchors = self.anchors.cpu().numpy() * strides[:, None, None]
+        anchors = self._in_pixels()
         before = recall(sizes, anchors)
         if self.placeholders or before < GOOD_RECALL:
             fitted = fit_anchors(sizes, anchors[..., 0].size).reshape(anchors.shape)
             if (after := recall(sizes, fitted)) > before or self.placeholders:
                 log.info(f"Fitted the anchors to the data: {after:.1%} of the boxes match one, from {before:.1%}.")
                 self.anchors.copy_(self._in_strides(fitted))
-                anchors = self.anchors.cpu().numpy() * strides[:, None, None]
-        if priors:
-            levels = mismatch(sizes, anchors).argmin(axis=1) // anchors.shape[1]
-            rates = class_rates(levels, labels, self.classes, anchors.shape[1] * (imgsz / strides) ** 2, images)
-            for level, bias in zip(rates, self._biases(), strict=True):
-                chances = np.append(min(level.sum() * EARLY_TARGETS, 0.5), level / level.sum())
-                bias[:, 4:] = torch.from_numpy(logit(chances))
+        super().adapt(sizes, labels, images, imgsz, priors)
+
+    @torch.no_grad()
+    def set_priors(self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int) -> None:
+        anchors, strides = self._in_pixels(), np.array(self.strides)
+        levels = mismatch(sizes, anchors).argmin(axis=1) // anchors.shape[1]
+        rates = class_rates(levels, labels, self.classes, anchors.shape[1] * (imgsz / strides) ** 2, images)
+        for level, bias in zip(rates, self._biases(), strict=True):
+            chances = np.append(min(level.sum() * EARLY_TARGETS, 0.5), level / level.sum())
+            bias[:, 4:] = torch.from_numpy(logit(chances))
 
     def outputs(self) -> list[nn.Module]:
         return list(self.m)
@@ -102,6 +104,9 @@ class AnchorDetect(Head):
     def _biases(self) -> list[Tensor]:
         """Return views [K, 5 + C] of each level's bias."""
         return [output.get_parameter("bias").view(-1, 5 + self.classes) for output in self.m]
+
+    def _in_pixels(self) -> NDArray[np.floating]:
+        return self.anchors.cpu().numpy() * np.array(self.strides)[:, None, None]
 
     def _in_strides(self, anchors: NDArray[np.floating]) -> Tensor:
         """Give the smallest of `anchors` [L, K, 2] to the finest level, and convert pixels to each level's strides."""

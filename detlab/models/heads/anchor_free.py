@@ -102,11 +102,7 @@ class Detect(Head):
         self.both_branches = False
 
     @torch.no_grad()
-    def adapt(
-        self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int, priors: bool
-    ) -> None:
-        if not priors:
-            return
+    def set_priors(self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int) -> None:
         levels = levels_of(sizes, self.strides)
         rates = class_rates(levels, labels, self.classes, (imgsz / np.array(self.strides)) ** 2, images)
         for (boxes, classes), targets in zip(self._pairs(), EARLY_TARGETS, strict=False):

@@ -55,6 +55,11 @@ class Head(Fusable, ABC):
 
         With `priors`, the output biases start from the data.
         """
+        if priors:
+            self.set_priors(sizes, labels, images, imgsz)
+
+    def set_priors(self, sizes: NDArray[np.floating], labels: NDArray[np.integer], images: int, imgsz: int) -> None:
+        """Start the output biases from the boxes, which are given as for `adapt`."""
 
     def fixed_widths(self) -> dict[str, int]:
         """Return the arguments that keep the hidden layers as they are when the number of classes changes."""

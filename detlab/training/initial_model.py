@@ -1,0 +1,96 @@
+"""The model that a run starts from: new or pretrained, suited to the data, and frozen where the user says."""
+
+import math
+
+from detlab.cfg.settings import Settings
+from detlab.data.dataset import Dataset
+from detlab.data.sampler import Sampler
+from detlab.data.visibility import box_sides, fitting_imgsz
+from detlab.models.catalogue import load_spec
+from detlab.models.detector import Detector
+from detlab.models.transfer import transfer
+from detlab.training.resolve import DEFAULT_MODEL, choose_tile
+from detlab.utils.console import log
+from detlab.utils.errors import DetlabError
+
+DEFAULT_IMGSZ = 640
+
+
+def initial_model(
+    settings: Settings, source: Detector | None, train: Dataset, swapping: bool, version: int
+) -> Detector:
+    """Build the model, from the weights of `source` if there is one.
+
+    A run of `version` 1 began its class branch anew wherever the number of classes changed its width, with no priors.
+    """
+    if train.crowd.all():
+        raise DetlabError(f"{settings.data}: the training split has no box to learn from.")
+    if source and not settings.model and settings.scale:
+        raise DetlabError("--scale needs --model: the network in --weights has one size only.")
+    spec = source.spec if source and not settings.model else load_spec(settings.model or DEFAULT_MODEL, settings.scale)
+    model = Detector(spec.changed(act=settings.act, classes=None if swapping else len(train.classes)), settings.seed)
+    if source and version > 1 and (widths := _widths_to_keep(source, model)):
+        model = Detector(model.spec.with_head(**widths), settings.seed)
+    model.class_names = source.class_names if source and swapping else train.classes if train.named else None
+    model.imgsz = imgsz = _choose_imgsz(settings, source, train, model.stride, swapping)
+    tile = choose_tile(settings, train, imgsz, source if swapping else None)
+    model.tile = tile or None
+
+    boxes = box_sides(train, imgsz, tile), train.labels[~train.crowd], Sampler(train, tile).per_epoch, imgsz
+    if not source or type(source.head) is not type(model.head):
+        model.head.adapt(*boxes, settings.priors)
+    elif settings.priors and version > 1 and not swapping:
+        model.head.set_priors(*boxes)  # which last where the weights have nothing to offer
+    if source:
+        _start_from(source, model, settings, swapping)
+    _freeze(model, settings.freeze)
+    return model
+
+
+def _widths_to_keep(source: Detector, model: Detector) -> dict[str, int]:
+    """Return the head's arguments under which its hidden layers take the weights, although the classes differ."""
+    channels, given = (
+        [each.features[layer].channels for layer in each.spec.layers[-1].inputs] for each in (model, source)
+    )
+    if type(source.head) is not type(model.head) or channels != given:
+        return {}
+    changed = source.head.fixed_widths().items() - model.head.fixed_widths().items()
+    return {name: width for name, width in changed if name not in model.spec.layers[-1].arguments}
+
+
+def _choose_imgsz(settings: Settings, source: Detector | None, train: Dataset, stride: int, swapping: bool) -> int:
+    may_tile = settings.tile == "auto" and not (swapping or settings.augment.albumentations)
+    usual = fitting_imgsz(train) if may_tile else DEFAULT_IMGSZ
+    imgsz = (source and source.imgsz) or usual if settings.imgsz == "auto" else settings.imgsz
+    if imgsz % stride or imgsz < 2 * stride:
+        fitting = max(math.ceil(imgsz / stride), 2) * stride
+        raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({stride}). Try {fitting}.")
+    return imgsz
+
+
+def _start_from(source: Detector, model: Detector, settings: Settings, swapping: bool) -> None:
+    """Load what fits, and note the layers that compute what they were trained to."""
+    log.info(f"Starting from {settings.weights}.")
+    if reset := transfer(source, model):
+        log.info(f"Reset: {', '.join(reset[:6])}" + (f" and {len(reset) - 6} more." if reset[6:] else "."))
+    before = source.site_activations()
+    if any(before.get(site, name) != name for site, name in model.site_activations().items()):
+        if not swapping:
+            log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
+        return
+    changed = {int(name.split(".")[1]) for name in reset} - model.pretrained_layers
+    for layer in model.spec.layers[:-1]:
+        if changed & {layer.index, *layer.inputs}:
+            changed.add(layer.index)
+        else:
+            model.pretrained_layers.add(layer.index)
+
+
+def _freeze(model: Detector, freeze: tuple[str, ...]) -> None:
+    parameters = dict(model.named_parameters())
+    weightless = {f"model.{index}" for index, layer in enumerate(model.model) if not list(layer.parameters())}
+    targets = [target for target in map(str.strip, freeze) if target not in weightless]
+    for name in (name for target in targets for name in model.select(target, list(parameters))):
+        parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise DetlabError(f"freeze: {', '.join(freeze)} leaves nothing to train.")
