@@ -35,7 +35,14 @@ def data_reader() -> Reader:
 
 
 def plan_arm(
-    name: str, options: Options, defaults: Options, read: Reader, version: int = VERSION, *, remote: bool = False
+    name: str,
+    options: Options,
+    defaults: Options,
+    read: Reader,
+    version: int = VERSION,
+    *,
+    remote: bool = False,
+    least_points: int = LEAST_POINTS,
 ) -> Plan:
     """Check an arm, and return its plan for seed 0."""
     try:
@@ -46,7 +53,7 @@ def plan_arm(
     if settings.val_every != "auto":
         return plan
     epochs = plan.settings.total_steps / plan.settings.batches_per_epoch
-    val_every = max(min(plan.settings.val_every, int(epochs / LEAST_POINTS)), math.ceil(epochs / MOST_POINTS), 1)
+    val_every = max(min(plan.settings.val_every, int(epochs / least_points)), math.ceil(epochs / MOST_POINTS), 1)
     return replace(plan, settings=plan.settings.model_copy(update={"val_every": val_every}))
 
 
@@ -64,7 +71,7 @@ def refuse_incomparable(plans: Mapping[str, Plan]) -> None:
     for place, (name, plan) in enumerate(plans.items()):
         if plan.identity[CONTENT["val"]] != baseline.identity[CONTENT["val"]]:
             raise DetlabError(f"Arm '{name}' has other validation data than '{baseline_name}'. Give all arms the same.")
-        for other in (other for other in list(plans)[:place] if _are_alike(plans[other], plan)):
+        for other in (other for other in list(plans)[:place] if are_alike(plans[other], plan)):
             raise DetlabError(
                 f"The arms '{other}' and '{name}' are the same model with the same settings. Leave one out."
             )
@@ -94,7 +101,7 @@ def may_share_batches(*plans: Plan) -> bool:
     return all(other == first for other in others)
 
 
-def _are_alike(*plans: Plan) -> bool:
+def are_alike(*plans: Plan) -> bool:
     """Tell whether two plans compute the same, however they were spelt."""
     one, other = (
         (deciding_settings(plan.settings.model_dump(exclude={"epochs", "steps", "progressive"})), plan.phases)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from detlab.cfg.settings import Augment
 from detlab.data.dataset import spread_sample
 from detlab.data.loader import Batch, Loader
 from detlab.models.detector import Detector
@@ -16,14 +15,12 @@ from detlab.models.losses.targets import Targets
 from detlab.models.sites import Site
 from detlab.training.objective import DetectionObjective
 from detlab.training.plan import Plan
+from detlab.training.validation_loss import PLAIN
 from detlab.utils.seeding import torch_seeded
 
 IMAGES, BATCH = 32, 8
 FLAT_SLOPE = 0.05  # below this, an activation counts as saturated
 DEAD_RANGE = 1e-4  # a channel whose output varies by less carries no signal
-PLAIN = Augment.parse(
-    dict.fromkeys(("mosaic", "scale", "translate", "flip_horizontal", "hue", "saturation", "value"), 0)
-)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from detlab.cfg.added import completed
-from detlab.cfg.loader import differences
+from detlab.cfg.loader import PATHS, differences
 from detlab.cfg.settings import INCIDENTAL
 from detlab.cfg.yaml_files import read_yaml
 from detlab.evaluation.scoring import PREDICTIONS_FILE
 from detlab.training.identity import CONTENT, changed_parts, deciding_settings, read_record
 from detlab.training.results import CONFIG, DIVERGED
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import absolute
+
+LONGEST_NAME = 32  # that is made of settings; an arm whose name would be longer is called by its first folder
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,11 @@ class _Method:
         return deciding_settings(self.settings) == deciding_settings(other.settings) and not self.changes(other)
 
 
-def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
+def group_runs(folders: Sequence[Path]) -> tuple[dict[str, dict[int, Path | None]], dict[str, str]]:
     """Group runs of one identity whose settings differ only in the seed, or in what is incidental, into arms.
 
-    Arms keep their order. A run that diverged is None.
+    Arms keep their order, and a run that diverged is None. Also return each later arm's reference: the first arm that
+    differs from it only in the activation, or else the baseline.
     """
     methods: list[list[_Method]] = []
     arms: list[dict[int, Path]] = []
@@ -56,17 +60,28 @@ def group_runs(folders: Sequence[Path]) -> dict[str, dict[int, Path | None]]:
         runs[seed] = folder
         methods[place].append(method)
     firsts = [group[0] for group in methods]
-    names = _numbered([_arm_name(method, firsts) for method in firsts])
+    names = [_arm_name(method, firsts) for method in firsts]
+    if max(map(len, names)) > LONGEST_NAME:
+        names = _folder_names([absolute(next(iter(runs.values()))) for runs in arms])
+    names, others = _numbered(names), [method.settings | {"act": None} for method in firsts]
+    alike = [others.index(settings) for settings in others]
+    references = {name: names[alike[place] if alike[place] < place else 0] for place, name in enumerate(names) if place}
     return {
         name: {seed: None if (folder / DIVERGED).is_file() else folder for seed, folder in runs.items()}
         for name, runs in zip(names, arms, strict=True)
-    }
+    }, references
 
 
 def distinct_names(files: Sequence[Path]) -> list[str]:
     """Each file's name without its suffix, or their whole paths where that would not tell them apart."""
     stems = [file.stem for file in files]
     return _numbered(stems if len(set(stems)) == len(set(files)) else list(map(str, files)))
+
+
+def _folder_names(folders: Sequence[Path]) -> list[str]:
+    """Name each folder by the last part of its path that tells it from all the others."""
+    levels = zip(*(reversed(folder.parts) for folder in folders), strict=False)
+    return list(next((parts for parts in levels if len(set(parts)) == len(folders)), map(str, folders)))
 
 
 def _read_run(folder: Path) -> tuple[int, _Method]:
@@ -92,6 +107,7 @@ def _arm_name(method: _Method, methods: Sequence[_Method]) -> str:
     Where another arm has the same settings, the name ends with the digests that tell them apart.
     """
     own = {key: value for other in methods for key, (value, _) in differences(method.settings, other.settings).items()}
+    own |= {key: Path(own[key]).name for key in PATHS if own.get(key)}
     words = [f"{key}={'default' if value is None else value}" for key, value in sorted(own.items())]
     if own.keys() <= {"act"}:
         words = [str(method.settings.get("act") or "default")]

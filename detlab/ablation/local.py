@@ -59,44 +59,63 @@ def full_speed_runs(devices: Sequence[str], threads: int) -> int:
     return min(len(devices), max(loky.cpu_count() // threads, 1)) if devices[0] == "cpu" else len(set(devices))
 
 
-def run_locally(runs: Sequence[Run], devices: Sequence[str], read: Reader, show: Callable[[], None]) -> None:
-    """Carry out `runs` in order, one at a time on each of `devices`. `show` is called now and then."""
-    devices = devices[: len(runs)]
-    if len(devices) > 1:
-        try:
-            registrations = Registrations.of_this_process()
-        except DetlabError as error:
-            log.warning(f"{error} Until then, the runs take turns in this process.")
-        else:
-            _share_out(list(runs), devices, registrations, show)
+class WorkerKilledError(DetlabError):
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"The process that trained {run} was killed, most likely for lack of memory (see {run.folder / LOG}). "
+            "Give the same command with fewer --jobs to continue."
+        )
+        self.run = run
+
+
+class Workers(ExitStack):
+    """Carries out runs, one at a time on each of `devices`. A process starts when first needed, and then stays."""
+
+    def __init__(self, devices: Sequence[str], read: Reader) -> None:
+        super().__init__()
+        self.devices, self._read = list(devices), read
+        self._started: list[_Worker] = []
+
+    def carry_out(self, runs: Sequence[Run], show: Callable[[], None]) -> None:
+        """Carry out `runs` in order. `show` is called now and then."""
+        if len(needed := self.devices[: len(runs)]) > max(len(self._started), 1):
+            try:
+                registrations = Registrations.of_this_process()
+            except DetlabError as error:
+                log.warning(f"{error} Until then, the runs take turns in this process.")
+                del self.devices[1:]
+            else:
+                for device in needed[len(self._started) :]:
+                    self._started.append(self.enter_context(_Worker(device, runs[0].settings.threads, registrations)))
+        if self._started:
+            _share_out(list(runs), list(self._started), show)
             return
-    for run in runs:
-        run.carry_out(read, devices[0])
-        show()
+        for run in runs:
+            run.carry_out(self._read, self.devices[0])
+            show()
 
 
-def _share_out(
-    waiting: list[Run], devices: Sequence[str], registrations: Registrations, show: Callable[[], None]
-) -> None:
+def _share_out(waiting: list[Run], idle: list["_Worker"], show: Callable[[], None]) -> None:
     """After a signal or a failure, the runs under way save and stop."""
     running: dict[Future[None], tuple[_Worker, Run]] = {}
     failure: BaseException | None = None
-    with noted_signals() as signals, ExitStack() as stack:
-        threads = waiting[0].settings.threads
-        idle = [stack.enter_context(_Worker(device, threads, registrations)) for device in devices]
+    with noted_signals() as signals:
         while running or (waiting and not (signals or failure)):
             if signals or failure:
                 for worker, run in running.values():
                     if worker.stop():
                         log.info(f"Stopping {run}.")
-            while idle and waiting and not (signals or failure):
-                worker, run = idle.pop(0), waiting.pop(0)
+            ready = [run for run in waiting if not run.first or run.first.done]
+            while idle and ready and not (signals or failure):
+                worker, run = idle.pop(0), ready.pop(0)
+                waiting.remove(run)
                 running[worker.submit(run)] = worker, run
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                 worker, run = running.pop(future)
                 idle.append(worker)
-                if error := future.exception():
-                    failure = failure or _explained(error, run)
+                if (error := future.exception()) and not (signals or failure):
+                    log.info(f"{run} failed.")
+                    failure = WorkerKilledError(run) if isinstance(error, BrokenExecutor) else error
             show()
     if signals:
         raise StoppedError("Stopped.", signals[0])
@@ -152,15 +171,6 @@ def _end_with(parent: int) -> None:
 
 def _work(run: Run, device: str) -> None:
     run.carry_out(_read, device)
-
-
-def _explained(error: BaseException, run: Run) -> BaseException:
-    if isinstance(error, BrokenExecutor):
-        return DetlabError(
-            f"The process that trained {run} was killed, most likely for lack of memory (see {run.folder / LOG}). "
-            "Give the same command with fewer --jobs to continue."
-        )
-    return DetlabError(f"{run}: {error}") if type(error) is DetlabError else error
 
 
 def _bytes_needed(plan: Plan) -> int:

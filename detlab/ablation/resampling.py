@@ -27,27 +27,32 @@ _last_level = njit(last_level)
 
 
 def resample(table: MatchTable, *, draws: int) -> NDArray[np.float64]:
-    """Return the mAP on each drawn set. The sets depend on the ground truth alone, so all runs meet the same ones."""
-    curves, sets = Curves(table), islice(image_weights(table.truth), draws)
-    figures: list[float] = []
+    """Return the mAP on each drawn set."""
+    return np.nanmean(resample_classes(table, draws=draws), axis=1)
+
+
+def resample_classes(table: MatchTable, *, draws: int, size: str = "all") -> NDArray[np.float64]:
+    """Return each class's AP on each drawn set [B, C]. All runs on one ground truth meet the same sets."""
+    curves, sets = Curves(table, size=size), islice(image_weights(table.truth), draws)
+    figures: list[NDArray[np.float64]] = []
     while some := list(islice(sets, DRAWS_AT_ONCE)):
         figures += in_threads(partial(weighted_average_precision, curves), some)
     return np.array(figures)
 
 
-def inflation_factor(truth: GroundTruth) -> float:
+def inflation_factor(truth: GroundTruth, objects: NDArray[np.bool_] | None = None) -> float:
     """Return how much more mAP varies between new sets than between drawn ones, in standard deviations.
 
     Draws cannot show how a class varies between images when one or two hold it. The shortfall is measured on a
     statistic of the same shape as mAP whose variance is known: a mean over classes of a mean over each one's images.
-    For one class in all N images, it is the familiar sqrt(N / (N - 1)).
+    For one class in all N images, it is the familiar sqrt(N / (N - 1)). `objects` [M] picks those that count.
     """
-    groups = np.unique((truth.images * len(truth.classes) + truth.labels)[~truth.crowd])
+    groups = np.unique((truth.images * len(truth.classes) + truth.labels)[~truth.crowd if objects is None else objects])
     images, labels = np.divmod(groups, len(truth.classes))
 
     def shares(weights: NDArray[np.int64]) -> NDArray[np.float64]:
         totals = np.bincount(labels, weights[images])
-        return weights[images] / np.maximum(totals, 1)[labels] / np.count_nonzero(totals)
+        return weights[images] / np.maximum(totals, 1)[labels] / max(np.count_nonzero(totals), 1)
 
     own = shares(np.ones(len(truth.image_ids), np.int64))
     sums, squares = np.zeros_like(own), 0.0
@@ -75,8 +80,8 @@ def image_weights(truth: GroundTruth) -> Iterator[NDArray[np.int64]]:
             yield weights
 
 
-def weighted_average_precision(curves: Curves, weights: Indices) -> float:
-    """Return the mAP on a set in which image i comes `weights[i]` times; NaN if that leaves no object.
+def weighted_average_precision(curves: Curves, weights: Indices) -> NDArray[np.float64]:
+    """Return each class's AP on a set in which image i comes `weights[i]` times; NaN if that leaves it no object.
 
     The copies of a detection rank next to each other.
     """
@@ -105,9 +110,9 @@ def _count(tally: PeakCounts, bounds: Indices, weights: Indices, counts: NDArray
 @njit(nogil=True, error_model="numpy")
 def _mean_precision(
     objects: NDArray[np.number], bounds: Indices, counts: NDArray[np.int32], best: NDArray[np.float64]
-) -> float:
-    """The mean of `Curves.precision`, from the objects [C] and the tallies [3, P]. `best` [R] is room for one curve."""
-    total, cells = 0.0, 0
+) -> NDArray[np.float64]:
+    """Each class's mean of `Curves.precision`, from the objects [C] and the tallies [3, P]. `best` [R] is scratch."""
+    totals, cells = np.zeros(len(objects)), np.zeros(len(objects))
     for curve in range(len(bounds) - 1):
         to_find = objects[curve % len(objects)]
         if not to_find:
@@ -118,9 +123,10 @@ def _mean_precision(
             true, false = counts[0, peak], counts[1, peak] - counts[2, peak]
             envelope = max(envelope, true / max(true + false, 1))
             best[_last_level(true / to_find)] = envelope
-        envelope = 0.0
+        envelope = total = 0.0
         for level in range(len(best) - 1, -1, -1):
             envelope = max(envelope, best[level])
             total += envelope
-        cells += len(best)
-    return total / cells
+        totals[curve % len(objects)] += total
+        cells[curve % len(objects)] += len(best)
+    return totals / cells

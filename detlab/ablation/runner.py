@@ -1,19 +1,38 @@
 """Runs a study, from its definition to its report."""
 
+import math
 import shlex
 import signal
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from detlab.ablation import local
-from detlab.ablation.arms import changes_empty_region, data_reader, plan_arm, refuse_incomparable
+from detlab.ablation.allocation import next_round, open_arms
 from detlab.ablation.costs import Costs
+from detlab.ablation.design import Design
 from detlab.ablation.report.page import write_report
+from detlab.ablation.samples import Sampler
 from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import BUDGET, COSTS, RUNS, STATE, SUMMARY, StudyState, arm_folder, read_state
-from detlab.ablation.summary import StudyResult, stored_summary, summarise_study
+from detlab.ablation.study_folder import (
+    BUDGET,
+    COSTS,
+    FIRST_STAGES,
+    RUNS,
+    STATE,
+    SUMMARY,
+    TUNING,
+    StudyState,
+    read_state,
+)
+from detlab.ablation.summary import StudyResult, sample_runs, stored_summary, summarise_study
+from detlab.ablation.tuning import best_rate, next_trials
+from detlab.ablation.verdicts import compare_arms
 from detlab.ablation.work import (
     CostTask,
     Run,
@@ -25,17 +44,17 @@ from detlab.ablation.work import (
     reporting_progress,
     seconds_left,
 )
-from detlab.cfg.loader import Options, load_settings, merge
-from detlab.cfg.settings import Settings
 from detlab.cfg.units import seconds
 from detlab.deploy import require_onnx
 from detlab.training.plan import Plan
-from detlab.training.resolve import compiling_repays
+from detlab.training.results import read_result
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError, StoppedError
 from detlab.utils.files import read_json, write_json
 from detlab.utils.folders import locked, new_folder
+
+REPORT_SECONDS = 10  # of a budget, for the last look and the report
 
 
 @dataclass(frozen=True)
@@ -48,176 +67,182 @@ class QueuedStudy:
     command: str  # that shows the progress, and in the end the report
 
 
+@dataclass
+class _Queued(Exception):  # noqa: N818
+    """Tasks that the study needs are on the cluster, and the command does not wait for them."""
+
+    finished: int  # of the verdict's runs
+
+
 def run_study(
-    study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False
+    study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False, started: float | None = None
 ) -> StudyResult | QueuedStudy:
-    """Check every arm, do what is not yet done in `out`, and compare."""
-    runner = _Runner(study, read_state(out) if out else StudyState(), jobs, detach)
-    plans = runner.plan_arms()
+    """Check every arm, do what is not yet done in `out`, and compare. A budget counts from `started`."""
+    deadline = (started or time.time()) + seconds(study.budget) if study.budget else None
+    _refuse_impossible(study, jobs, detach)
+    design = Design(study, read_state(out) if out else StudyState())
     folder = (out or new_folder("ablate")).resolve()
-    with explained_disk_errors(folder), locked(folder):
+    with explained_disk_errors(folder), locked(folder), _Runner(design, folder, jobs, detach) as runner:
         try:
-            return runner.run(folder, plans)
+            return runner.run(deadline)
+        except _Queued as queued:
+            return QueuedStudy(folder, queued.finished, len(design.plans) * design.seeds, _command(folder))
         except (StoppedError, KeyboardInterrupt) as error:
             number = error.signal if isinstance(error, StoppedError) else signal.SIGINT
             kept = "The jobs go on" if study.executor == "slurm" else "What was trained is saved"
-            raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}", number) from None
+            rest = f" --budget {max(deadline - time.time(), 1):.0f}s" if deadline else ""
+            raise StoppedError(f"Stopped. {kept}. To continue: {_command(folder)}{rest}", number) from None
 
 
-class _Runner:
-    def __init__(self, study: Study, state: StudyState, jobs: int | None, detach: bool) -> None:
-        self.study, self.state, self.jobs, self.detach = study, state, jobs, detach
-        self.arms, self.read = study.arm_options(), data_reader()
-        self.given = load_settings(study.settings if "data" in study.settings else next(iter(self.arms.values())))
-        self.seeds = study.seed_list(self.given.seed)
-        self.on_cluster = study.executor == "slurm"
-        if self.on_cluster:
-            require_slurm()
-        elif detach:
-            raise DetlabError("--detach leaves jobs on a cluster, so it needs --executor slurm.")
-        if study.int8:
-            require_onnx()
-        if jobs is not None and not 1 <= jobs <= local.MOST_JOBS:
-            raise DetlabError(f"--jobs is {jobs}. Give 1 to {local.MOST_JOBS}.")
-        if state.folders and state.folders.keys().isdisjoint(self.arms):
-            raise DetlabError(
-                f"--out holds another study, of the arms {', '.join(state.folders)}. "
-                "Keep one of them to add arms to it, or give another --out."
-            )
-        self._baseline: Options = {}
-        self._fix_threads()
+def _refuse_impossible(study: Study, jobs: int | None, detach: bool) -> None:
+    if study.executor == "slurm":
+        if study.budget:
+            raise DetlabError("--budget cannot know how long a cluster's jobs will wait. Give --seeds.")
+        require_slurm()
+    elif detach:
+        raise DetlabError("--detach leaves jobs on a cluster, so it needs --executor slurm.")
+    if study.int8:
+        require_onnx()
+    if jobs is not None and not 1 <= jobs <= local.MOST_JOBS:
+        raise DetlabError(f"--jobs is {jobs}. Give 1 to {local.MOST_JOBS}.")
 
-    def plan_arms(self, steps: int | None = None) -> dict[str, Plan]:
-        """Plan every arm. `steps` replaces a time budget once that has been measured."""
-        plans: dict[str, Plan] = {}
-        for name, options in self.arms.items():
-            decided = merge(options, self._shared(options, steps))
-            arm = name, decided, self.state.defaults, self.read, self.state.version
-            try:
-                plan = plan_arm(*arm, remote=self.on_cluster)
-            except DetlabError:
-                if plans and self.study.skip_empty_regions and changes_empty_region(*arm):
-                    continue
-                raise
-            plans[name] = self._like_baseline(plan, load_settings(options, self.state.defaults))
-            if options.get("batch") == "auto":
-                self.state.batch = plan.settings.batch
-        refuse_incomparable(plans)
-        return plans
 
-    def run(self, folder: Path, plans: dict[str, Plan]) -> StudyResult | QueuedStudy:
-        study, state = self.study, self.state
-        state.study = study.model_dump(mode="json")
+class _Runner(ExitStack):
+    def __init__(self, design: Design, folder: Path, jobs: int | None, detach: bool) -> None:
+        super().__init__()
+        self.design, self.folder, self.jobs, self.detach = design, folder, jobs, detach
+        self.study, self.state, self.sampler = design.study, design.state, Sampler(design.study.draws)
+
+    def run(self, deadline: float | None) -> StudyResult:
+        design, folder, study, state = self.design, self.folder, self.study, self.state
+        before, state.study = state.study, study.model_dump(mode="json")
+        if before.get("seeds") != state.study["seeds"]:  # and so they were asked for, whatever a budget gave
+            state.seed_counts = {name: max(count, design.seeds) for name, count in state.seed_counts.items()}
         if not state.folders:
             write_json(folder / STATE, state)
-        if timed := [plan for plan in plans.values() if plan.settings.time]:
+        if timed := [plan for plan in design.plans.values() if plan.settings.time]:
             task = StepsInTimeTask(timed[0].settings, folder / BUDGET, state.version)
-            if not self._execute(folder, task, [], plans):
-                return QueuedStudy(folder, 0, len(plans) * len(self.seeds), _command(folder))
-            plans = self.plan_arms(_budgeted_steps(task))
+            self._execute([], task)
+            design.steps = _budgeted_steps(task)
+            design.plan_arms()
+        trials = self._tune() if study.tune_lr else {}
 
-        self._claim(folder, plans)
-        runs = [self._run(folder, name, plan, seed) for seed in self.seeds for name, plan in plans.items()]
-        for run in runs:
-            run.refuse_incomplete()
-        timing = CostTask(
-            {name: plan.settings for name, plan in plans.items()}, folder / COSTS, study.int8, state.version
-        )
-        if not self._execute(folder, timing, runs, plans):
-            return QueuedStudy(folder, sum(run.done for run in runs), len(runs), _command(folder))
+        self._claim(RUNS, design.plans)
+        self._claim(FIRST_STAGES, design.first_stages)
+        if deadline:
+            runs = self._spend(deadline)
+        else:
+            counts = {name: state.seed_counts.get(name, design.seeds) for name in design.plans}
+            self._execute(runs := design.runs(folder, counts))
+        if state.seed_counts and len(runs) > max(state.ends, default=0):
+            state.ends.append(len(runs))
+            write_json(folder / STATE, state)
 
         if not (result := stored_summary(folder, study, runs)):
-            result = summarise_study(folder, study, plans, runs)
-            write_report(result, study, plans)
+            result = summarise_study(folder, study, design.plans, runs, self.sampler, trials, len(state.ends))
+            write_report(result, study, design.plans)
             write_json(folder / SUMMARY, result)
         for warning in result.warnings:
             log.warning(warning)
         return result
 
-    def _fix_threads(self) -> None:
-        """The thread count changes rounding, so the first holds for the life of the study."""
-        state, given = self.state, self.given.threads
-        if given != "auto" and state.threads not in (None, given):
-            raise DetlabError(f"The study in --out runs with threads={state.threads}. Leave out threads={given}.")
-        default = self.study.slurm.cpus if self.on_cluster else local.default_threads(len(self.arms) * len(self.seeds))
-        state.threads = state.threads or (default if given == "auto" else given)
+    def _tune(self) -> dict[str, dict[float, float]]:
+        """Give each arm its learning rate, and return the mAP at each rate that it tried."""
+        design, trial = self.design, partial(self.design.trial, self.folder)
+        trials: dict[str, dict[int, float]] = {name: {} for name in design.trained_as.values()}
+        self._claim(TUNING, {name: design.trained[name] for name in trials})
+        while wanted := {(name, each): trial(name, each) for name in trials for each in next_trials(trials[name])}:
+            self._execute(list(wanted.values()))
+            for (name, doublings), run in wanted.items():
+                trials[name][doublings] = (result.mAP or 0) if (result := read_result(run.folder)) else 0
+        tried = {}
+        for name, host in design.trained_as.items():
+            design.rates[name] = best_rate(design.trained[host].settings.lr, trials[host])
+            tried[name] = {trial(host, doublings).settings.lr: ap for doublings, ap in sorted(trials[host].items())}
+        log.info(f"Learning rates: {', '.join(f'{name} {rate:g}' for name, rate in design.rates.items())}.")
+        design.plan_arms()
+        return tried
 
-    def _like_baseline(self, plan: Plan, given: Settings) -> Plan:
-        """Compile and decode as the first arm does, where that is `auto`, or the arms' costs would not compare."""
-        if not self._baseline:
-            remote_gpu = self.on_cluster and self.study.slurm.gpus and given.compile == "auto"
-            compiled = compiling_repays(plan.settings, plan.model, plan.phases) if remote_gpu else plan.settings.compile
-            self._baseline = {"compile": compiled, "decoder": plan.settings.decoder}
-        changes = {name: value for name, value in self._baseline.items() if getattr(given, name) == "auto"}
-        return replace(plan, settings=plan.settings.model_copy(update=changes))
+    def _spend(self, deadline: float) -> list[Run]:
+        """Add rounds of seeds until every arm is settled or no round fits. Each arm gets one seed in any case."""
+        design, state, references = self.design, self.state, self.study.references(self.design.plans)
+        self._execute([])
+        workers = len(self._workers.devices)
+        given = design.runs(self.folder, dict.fromkeys(design.plans, design.seeds))
+        done = Counter(run.arm for run in given if run.done)
+        counts = {name: max(state.seed_counts.get(name, 0), done[name], 1) for name in design.plans}
+        while True:
+            state.seed_counts |= counts
+            write_json(self.folder / STATE, state)
+            runs, began = design.runs(self.folder, counts), time.time()
+            fresh = [run for run in runs if not run.progress()]
+            self._execute(runs)
+            if fresh:
+                state.run_seconds = (time.time() - began) / math.ceil(len(fresh) / workers)
+            arms = sample_runs(self.sampler, runs)
+            look = compare_arms(arms, self.sampler, self.study.margin, references, budgets=1, early=True)
+            if not (unsettled := open_arms(look, design.seeds)):
+                log.info("No arm is left that more seeds could settle.")
+                return runs
+            needed = {name: counts[name] for name in counts if name in {*unsettled, *map(references.get, unsettled)}}
+            slowest = max((result.seconds for run in runs if (result := read_result(run.folder))), default=1)
+            turns = (deadline - REPORT_SECONDS - time.time()) / (state.run_seconds or slowest)
+            if not (raised := next_round(needed, workers, turns)):
+                log.info(f"The budget has no room for another seed. Still open: {', '.join(sorted(unsettled))}.")
+                return runs
+            counts |= raised
 
-    def _shared(self, options: Options, steps: int | None) -> Options:
-        """Return the settings that the study decides for an arm."""
-        shared: Options = {"threads": self.state.threads, "plots": options.get("plots", False)}
-        settings = load_settings(options)
-        if steps and settings.time:
-            shared["steps"] = steps
-        if settings.batch == "auto" and self.state.batch:
-            shared["batch"] = self.state.batch
-        if self.on_cluster:
-            shared["device"] = "cpu"  # for the checks: a login node has no GPU
-            if self.study.slurm.gpus and settings.amp == "auto":
-                shared["amp"] = "bf16"
-            if settings.batch == "auto" and "batch" not in shared:
-                raise DetlabError("--batch auto cannot see the cluster's devices from here. Give a number.")
-        return shared
-
-    def _claim(self, folder: Path, plans: Mapping[str, Plan]) -> None:
+    def _claim(self, part: str, plans: Mapping[str, Plan]) -> None:
         """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
-        self.state.name_folders(plans, taken=[path.name for path in folder.glob(f"{RUNS}/*")])
-        homes = {arm_folder(folder, self.state, name): plan for name, plan in plans.items()}
+        self.state.name_folders(plans, taken=[path.name for path in self.folder.glob(f"{RUNS}/*")])
+        homes = {self.folder / part / self.state.folders[name]: plan for name, plan in plans.items()}
         for home, plan in homes.items():
             if (home / CONFIG).is_file():
                 refuse_changes(home, plan)
-        write_json(folder / STATE, self.state)
+        write_json(self.folder / STATE, self.state)
         for home, plan in homes.items():
             with opened(home, plan, resume=True):
                 pass
 
-    def _run(self, folder: Path, name: str, plan: Plan, seed: int) -> Run:
-        changes = {"seed": seed}
-        if self.on_cluster and self.given.workers == "auto":
-            changes["workers"] = self.study.slurm.cpus
-        home = arm_folder(folder, self.state, name)
-        return Run(
-            name,
-            plan.settings.model_copy(update=changes),
-            home / f"seed{seed}",
-            plan.settings.total_steps,
-            self.study.int8,
-            self.state.version,
-        )
+    @cached_property
+    def _workers(self) -> local.Workers:
+        devices = local.places(list(self.design.plans.values()), self.design.given.device, self.jobs)
+        return self.enter_context(local.Workers(devices, self.design.read))
 
-    def _execute(self, folder: Path, measurement: Task, runs: Sequence[Run], plans: Mapping[str, Plan]) -> bool:
-        """Carry out a measurement, which has its device to itself, and the runs. Return whether all is done."""
-        tasks = [task for task in (measurement, *runs) if not task.done]
-        if not tasks:
-            return True
-        if self.on_cluster:
-            cluster = Cluster(self.study.slurm, folder)
-            cluster.submit(tasks)
-            if not self.detach:
-                cluster.wait([measurement])
-                _log_estimate(folder, runs, plans, self.study.slurm.parallel)
-                with reporting_progress(runs) as report:
-                    cluster.wait(runs, report)
-            return not self.detach
+    def _execute(self, runs: Sequence[Run], measurement: Task | None = None) -> None:
+        """Carry out what is not done: a measurement, which has its device to itself, and the runs."""
+        folder, plans = self.folder, self.design.plans
+        arms = {name: plan.settings for name, plan in plans.items()}
+        measurement = measurement or CostTask(arms, folder / COSTS, self.study.int8, self.state.version)
+        for run in runs:
+            run.refuse_incomplete()
+        firsts = {run.first.folder: run.first for run in runs if run.first and not run.done}
+        if self.design.on_cluster:
+            for batch in (list(firsts.values()), runs) if firsts else (runs,):
+                self._submit(batch, measurement)
+            return
 
-        devices = local.places(list(plans.values()), self.given.device, self.jobs)
         if not measurement.done:
             log.info(f"Measuring {measurement}.")
-            measurement.carry_out(self.read, devices[0])
+            measurement.carry_out(self.design.read, self._workers.devices[0])
+        runs = [*firsts.values(), *runs]
         if waiting := [run for run in runs if not run.done]:
+            devices = self._workers.devices
             log.info(f"Running {min(len(devices), len(waiting))} at a time. Writing to {folder}")
             _log_estimate(folder, runs, plans, local.full_speed_runs(devices, waiting[0].settings.threads))
             with reporting_progress(runs) as report:
-                local.run_locally(waiting, devices, self.read, report)
-        return True
+                self._workers.carry_out(waiting, report)
+
+    def _submit(self, runs: Sequence[Run], measurement: Task) -> None:
+        if tasks := [task for task in (measurement, *runs) if not task.done]:
+            cluster = Cluster(self.study.slurm, self.folder)
+            cluster.submit(tasks)
+            if self.detach:
+                raise _Queued(sum(run.done and not run.stage for run in runs))
+            cluster.wait([measurement])
+            _log_estimate(self.folder, runs, self.design.plans, self.study.slurm.parallel)
+            with reporting_progress(runs) as report:
+                cluster.wait(runs, report)
 
 
 def _budgeted_steps(task: StepsInTimeTask) -> int:

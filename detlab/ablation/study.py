@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -78,8 +78,14 @@ class Study(Schema):
     skip_empty_regions: bool = False
     """Leave out an arm that changes a region in which its model has no activation, such as an anchor-based head."""
     seeds: Annotated[int | tuple[NonNegativeInt, ...], AfterValidator(_distinct)] = 3
+    tune_lr: bool = False
+    """Find each arm's own learning rate first, on a seed that the verdict does not use."""
+    route: Literal["swap", "direct"] = "swap"
+    """How an arm starts from weights that were trained with other activations."""
+    budget: Duration | None = Field(default=None, exclude=True)
+    """The time for this command, which adds seeds to the arms that are still open. It is not stored."""
     margin: float = Field(default=MARGIN, ge=0, lt=1)
-    """The difference in mAP50-95, as a fraction, within which two arms are equivalent."""
+    """The mAP50-95, as a fraction, that a cheaper arm may lose. Arms within it are equivalent."""
     draws: int = Field(default=DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
     int8: bool = False
     """Also export and quantise every run, for its INT8 mAP and its latency in ONNX Runtime."""
@@ -90,7 +96,8 @@ class Study(Schema):
     def changed(self, settings: Options, **fields: Any) -> Self:
         """Return the study with the command's options on top, and with absolute paths."""
         given = {key: value for key, value in fields.items() if value is not None}
-        content = self.model_dump(mode="json") | given | {"settings": merge(self.settings, settings)}
+        content = self.model_dump(mode="json") | {"budget": self.budget} | given
+        content |= {"settings": merge(self.settings, settings)}
         study = self.parse(content)
         return study.model_copy(
             update={
@@ -101,14 +108,14 @@ class Study(Schema):
             }
         )
 
-    def seed_list(self, first: int) -> tuple[int, ...]:
-        return tuple(range(first, first + self.seeds)) if isinstance(self.seeds, int) else self.seeds
+    def seed_list(self, first: int, count: int | None = None) -> tuple[int, ...]:
+        """Return the seeds, or `count` of them: those that a budget adds follow the highest."""
+        given = tuple(range(first, first + self.seeds)) if isinstance(self.seeds, int) else self.seeds
+        return (*given, *range(max(given) + 1, max(given) + MOST_SEEDS))[: len(given) if count is None else count]
 
     def arm_options(self) -> dict[str, Options]:
         """Return the settings that are given for each arm, by its name."""
-        factors = [[(_label(key, value), {key: value}) for value in values] for key, values in self._axes()]
-        if self.arms:  # after `acts`, so that their rules come on top
-            factors.insert(1 if self.acts else 0, [(name, changes or {}) for name, changes in self.arms.items()])
+        factors = [levels for _, levels in self._factors()]
         count = math.prod(map(len, factors))
         if not 2 <= count <= MOST_ARMS:
             raise DetlabError(
@@ -126,6 +133,35 @@ class Study(Schema):
                 options = _applied(options, changes, name)
             arms[name] = options
         return arms
+
+    def arm_levels(self) -> dict[str, dict[str, str]]:
+        """Return each arm's level of each factor. The factor under study is first: the activation, if it is one."""
+        names, factors = zip(*self._factors(), strict=True)
+        order = sorted(range(len(names)), key=lambda place: names[place] != "act")
+        names = tuple(f"{name} ({place + 1})" if name in names[:place] else name for place, name in enumerate(names))
+        arms = itertools.product(*([label for label, _ in levels] for levels in factors))
+        return {" ".join(labels): {names[place]: labels[place] for place in order} for labels in arms}
+
+    def references(self, arms: Collection[str]) -> dict[str, str]:
+        """Give each of `arms` after the first the one that it is compared with, which differs from it in one factor.
+
+        That is the factor under study, or for an arm at its first level, the next factor in which it is not.
+        """
+        levels = {name: tuple(each.values()) for name, each in self.arm_levels().items() if name in arms}
+        (baseline, *others), names = levels, {each: name for name, each in levels.items()}
+
+        def reference(own: tuple[str, ...]) -> str:
+            place = next(place for place, level in enumerate(own) if level != levels[baseline][place])
+            return names.get(levels[baseline][: place + 1] + own[place + 1 :], baseline)
+
+        return {name: reference(levels[name]) for name in others}
+
+    def _factors(self) -> list[tuple[str, list[tuple[str, Options]]]]:
+        """Return each factor's name, and its levels as a label and changes of the settings."""
+        factors = [(key, [(_label(key, value), {key: value}) for value in values]) for key, values in self._axes()]
+        if self.arms:  # after `acts`, so that their rules come on top
+            factors.insert(1 if self.acts else 0, ("arm", [(name, each or {}) for name, each in self.arms.items()]))
+        return factors
 
     def _axes(self) -> list[tuple[str, list[Any]]]:
         acts = list(self.acts)

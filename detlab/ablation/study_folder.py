@@ -19,7 +19,8 @@ from detlab.utils.files import read_json
 
 STATE, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
 COSTS, BUDGET, REPEAT = "costs.json", "budget.json", "repeat.yaml"
-TABLES, FIGURES, RUNS, SLURM = "tables", "figures", "runs", "slurm"
+TABLES, FIGURES, RUNS, TUNING, SLURM = "tables", "figures", "runs", "tuning", "slurm"
+FIRST_STAGES = "before-swap"
 DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a run's folder
 
 
@@ -33,6 +34,9 @@ class StudyState:
     defaults: dict[str, Any] = field(default_factory=default_options)  # of the version of detlab that began it
     threads: int | None = None
     batch: int | None = None  # what `auto` came to on the baseline
+    seed_counts: dict[str, int] = field(default_factory=dict)  # that budgets gave each arm
+    ends: list[int] = field(default_factory=list)  # the number of runs at each report since the first budget
+    run_seconds: float | None = None  # that a run took in the latest round of a budget
 
     def name_folders(self, arms: Iterable[str], taken: Iterable[str] = ()) -> None:
         """Give each new arm a folder whose name is safe, and its own, on any file system. `taken` are others'."""
@@ -48,8 +52,9 @@ def read_state(folder: Path) -> StudyState:
     state = read_json(folder / STATE, StudyState)
     if state and "executor" in state.study:  # else the file is some other study.json
         state.defaults = completed(state.defaults)
+        state.study = {"route": "direct", "tune_lr": False} | state.study  # as in version 1
         return state
-    for name in (STATE, CONFIG, SUMMARY, REPORT, COSTS, BUDGET, REPEAT, TABLES, FIGURES, SLURM):
+    for name in (STATE, CONFIG, SUMMARY, REPORT, COSTS, BUDGET, REPEAT, TABLES, FIGURES, TUNING, FIRST_STAGES, SLURM):
         if os.path.lexists(folder / name):
             raise DetlabError(f"{folder} holds {name} but no study, and is never overwritten. Give another --out.")
     return StudyState()
@@ -61,7 +66,3 @@ def stored_definition(folder: Path) -> dict[str, Any]:
     places = (study.get("settings", {}), *study.get("arms", {}).values())
     inputs = [each[key] for key in PATHS for each in places if each and key in each]
     return after_move(study, folder, [*inputs, *(path for key in PATHS for path in study.get("axes", {}).get(key, ()))])
-
-
-def arm_folder(study: Path, state: StudyState, arm: str) -> Path:
-    return study / RUNS / state.folders[arm]

@@ -10,14 +10,18 @@ from typing import Any, Literal
 
 from detlab import __version__
 from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights
-from detlab.ablation.comparison import Arm, Comparison
+from detlab.ablation.comparison import Arm, Comparison, Effect
 from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
+from detlab.ablation.recommendation import Recommendation, arm_costs, recommend
+from detlab.ablation.route import FIRST_SHARE
+from detlab.ablation.samples import Sampler
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY
-from detlab.ablation.verdicts import compare_runs
+from detlab.ablation.verdicts import Arms, compare_arms, factor_effects, sample_arms
 from detlab.ablation.work import Run
+from detlab.models.weights import load_weights
 from detlab.training.identity import ENVIRONMENT
 from detlab.training.plan import Plan
 from detlab.training.results import DIVERGED, RESULT, TrainResult, read_result
@@ -26,7 +30,7 @@ from detlab.utils.files import read_json, to_json
 
 VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
-METHOD = 2  # raise it when the same runs would get another summary, so that stored ones are made again
+METHOD = 3  # raise it when the same runs would get another summary, so that stored ones are made again
 NEARLY = 0.9
 MOST_IN_TITLE = 5
 MOST_WITH_FIGURES = 3  # arms of one verdict whose differences the sentence gives
@@ -53,14 +57,14 @@ class CurveBand:
         return next((epoch for epoch, mean in zip(self.epochs, self.mean, strict=True) if mean > target - 1e-8), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ArmDetails:
     """What a study records of one arm besides its verdict. Curves and diagnostics are over the runs that finished."""
 
     folder: str  # within the study's
     changes: dict[str, Any]  # the settings in which it differs from the baseline
     steps: int
-    same_initial_weights: bool | None  # as the baseline's, seed by seed; None if no pair of runs finished
+    same_initial_weights: bool | None  # as the baseline's, seed by seed; None if no pair finished, or after a swap
     same_batches: bool | None
     skipped_steps: int
     divergences: dict[int, str]  # what happened, by seed
@@ -72,12 +76,17 @@ class ArmDetails:
     cost: Cost
     onnx: dict[int, OnnxScores]  # by seed, in a study with `int8`
     data_counts: dict[str, int] = field(default_factory=dict)  # boxes and images that were mended or left out, by kind
+    swapped: bool  # whether it was fine-tuned under its weights' activations, and then swapped
+    lr: float
+    trials: dict[float, float]  # with `tune_lr`, the mAP at each learning rate that was tried
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudyResult(Comparison):
     title: str
+    recommendation: Recommendation
     conclusion: str
+    effects: list[Effect]  # of each factor, where several are crossed
     conditions: str  # the model, the data and the budget that the conclusion holds for
     warnings: list[str]
     details: dict[str, ArmDetails]  # by arm
@@ -101,20 +110,39 @@ def stored_summary(folder: Path, study: Study, runs: Sequence[Run]) -> StudyResu
     return None
 
 
-def summarise_study(folder: Path, study: Study, plans: Mapping[str, Plan], runs: Sequence[Run]) -> StudyResult:
+def sample_runs(sampler: Sampler, runs: Sequence[Run]) -> Arms:
+    folders: dict[str, dict[int, Path | None]] = defaultdict(dict)
+    for run in runs:
+        folders[run.arm][run.settings.seed] = None if run.diverged else run.folder
+    return sample_arms(sampler, folders)
+
+
+def summarise_study(
+    folder: Path,
+    study: Study,
+    plans: Mapping[str, Plan],
+    runs: Sequence[Run],
+    sampler: Sampler,
+    trials: Mapping[str, dict[float, float]],
+    budgets: int,
+) -> StudyResult:
     arms = {name: {run.settings.seed: run for run in runs if run.arm == name} for name in plans}
-    folders = {name: {seed: None if run.diverged else run.folder for seed, run in arms[name].items()} for name in arms}
-    comparison = compare_runs(folders, draws=study.draws, margin=study.margin)
+    sampled = sample_runs(sampler, runs)
+    comparison = compare_arms(sampled, sampler, study.margin, study.references(plans), budgets=budgets)
     costs = read_json(folder / COSTS, Costs)
     assert costs
-    details = {name: _details(name, arms, plans, comparison, costs.arms[name], folder) for name in arms}
+    details = {
+        name: _details(name, arms, plans, comparison, costs.arms[name], trials.get(name, {}), folder) for name in arms
+    }
     environments = [read_json(run.folder / ENVIRONMENT, dict[str, Any]) or {} for run in runs]
     versions = {key: sorted({str(each[key]) for each in environments if key in each}) for key in VERSIONS}
     return StudyResult(
         **vars(comparison),
         title=study.title or (_join(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
-        conclusion=conclusion(comparison),
-        conditions=conditions(list(plans.values()), seeds=len(runs) // len(plans)),
+        recommendation=recommend(comparison, arm_costs(plans, costs)),
+        conclusion=" ".join([conclusion(comparison), *_origins(plans, details)]),
+        effects=factor_effects(sampled, study.arm_levels(), study.margin, budgets),
+        conditions=conditions(list(plans.values()), sorted(map(len, arms.values())), study.tune_lr),
         warnings=_warnings(study, details, plans, costs, versions),
         details=details,
         timed_on=f"{costs.device}, {costs.threads} thread{'s' if costs.threads > 1 else ''}",
@@ -132,12 +160,14 @@ def _details(
     plans: Mapping[str, Plan],
     comparison: Comparison,
     cost: Cost,
+    trials: dict[float, float],
     folder: Path,
 ) -> ArmDetails:
     runs, plan, target = arms[name], plans[name], comparison.arms[0].AP
     ours, theirs = _results(runs), _results(arms[comparison.baseline])
-    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-    rows = [row for seed in ours for row in runs[seed].history()]
+    direct = not any(run.swap for run in (*runs.values(), *arms[comparison.baseline].values()))
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs and direct]
+    rows = [row for seed in ours for row in runs[seed].curve()]
     ap = _band([(row["step"] / plan.settings.batches_per_epoch, row["AP"]) for row in rows if "AP" in row])
     losses = [
         (row["step"] / plan.settings.batches_per_epoch, [row[key] for key in row if key.startswith("loss/")])
@@ -157,9 +187,12 @@ def _details(
         epochs_to_baseline=ap.reaches(target) if target and complete else None,
         epochs_to_nearly_baseline=ap.reaches(NEARLY * target) if target and complete else None,
         layers=_mean_layers(
-            [read_json(runs[seed].folder / DIAGNOSTICS, list[LayerDiagnostics]) or [] for seed in ours]
+            [found for seed in ours if (found := read_json(runs[seed].folder / DIAGNOSTICS, list[LayerDiagnostics]))]
         ),
         cost=cost,
+        swapped=any(run.swap for run in runs.values()),
+        lr=plan.settings.lr,
+        trials=trials,
         data_counts=plan.data.counts | next((result.data_counts for result in ours.values()), {}),
         onnx={
             seed: scores
@@ -205,6 +238,8 @@ def _warnings(
         ):
             if expected and same is False:
                 warnings.append(f"'{name}' should have had the baseline's {what}, and did not. Its pairing is weaker.")
+        if arm.trials and arm.lr in (min(arm.trials), max(arm.trials)):
+            warnings.append(f"'{name}' did best at the last learning rate that it tried, {arm.lr:g}.")
     for key in ("detlab", "torch", "device"):
         if len(versions[key]) > 1:
             warnings.append(f"The runs differ in their {key}: {', '.join(versions[key])}.")
@@ -223,18 +258,37 @@ def _basis(folder: Path, study: Study, runs: Sequence[Run]) -> str:
 
 
 def conclusion(comparison: Comparison) -> str:
-    baseline, *others = comparison.arms
-    if baseline.AP is None:
+    """Give each arm's verdict, in a sentence for each reference."""
+    if (baseline := comparison.arms[0]).AP is None:
         return f"The baseline, {baseline.name}, diverged, so no arm can be compared with it."
-    clauses = []
-    for verdict, (singular, plural) in PHRASES.items():
-        if arms := [arm for arm in others if arm.verdict == verdict]:
-            names = [_with_figure(arm) if len(arms) <= MOST_WITH_FIGURES else arm.name for arm in arms]
-            clauses.append(f"{_join(names)} {plural if len(arms) > 1 else singular}")
-    return f"Against {baseline.name} ({100 * baseline.AP:.1f} mAP50-95): {'; '.join(clauses)}."
+    sentences = []
+    for reference in comparison.arms:
+        clauses = []
+        for verdict, (singular, plural) in PHRASES.items():
+            if arms := [arm for arm in comparison.arms if (arm.reference, arm.verdict) == (reference.name, verdict)]:
+                names = [_with_figure(arm) if len(arms) <= MOST_WITH_FIGURES else arm.name for arm in arms]
+                clauses.append(f"{_join(names)} {plural if len(arms) > 1 else singular}")
+        if clauses and reference.AP is not None:
+            sentences.append(f"Against {reference.name} ({100 * reference.AP:.1f} mAP50-95): {'; '.join(clauses)}.")
+    return " ".join(sentences)
 
 
-def conditions(plans: Sequence[Plan], seeds: int) -> str:
+def _origins(plans: Mapping[str, Plan], details: Mapping[str, ArmDetails]) -> list[str]:
+    """Say what the starting weights were trained with, which favours the arms that keep it."""
+    sentences = []
+    for weights in dict.fromkeys(plan.settings.weights for plan in plans.values() if plan.settings.weights):
+        sites = load_weights(weights).site_activations()
+        sentence = f"The weights of {weights.name} were trained with {_join(list(dict.fromkeys(sites.values())))}"
+        users = [name for name, plan in plans.items() if plan.settings.weights == weights]
+        if changed := [name for name in users if plans[name].model.site_activations() != sites]:
+            sentence += ", which favours arms that keep it"
+            if swapped := [name for name in changed if details[name].swapped]:
+                sentence += f". So {_join(swapped)} trained with it for {FIRST_SHARE:.0%} of the run, and then swapped"
+        sentences.append(f"{sentence}.")
+    return sentences
+
+
+def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
     """Say for which model, data and budget the conclusion holds. Where the arms differ, name every value."""
 
     def any_of(values: Iterable[object]) -> str:
@@ -250,12 +304,20 @@ def conditions(plans: Sequence[Plan], seeds: int) -> str:
     )
     train = any_of(f"{len(plan.data.splits['train']):,}" for plan in plans)
     epochs = any_of(f"{round(plan.settings.total_steps / plan.settings.batches_per_epoch, 1):g}" for plan in plans)
+    rates = any_of(f"{each.lr:g}" for each in settings)
+    if tuned:
+        rates = "Each arm has its own tuned learning rate."
+    elif len({each.lr for each in settings}) > 1:
+        rates = f"It holds for a learning rate of {rates}, and no other."
+    else:
+        rates = f"It holds for one learning rate, {rates}, which may suit some arms better: --tune-lr finds each one's."
+    counts = " to ".join(map(str, dict.fromkeys((seeds[0], seeds[-1]))))
     return (
         f"This holds for {models} trained from {starts} on {data} "
         f"({train} training and {len(plans[0].data.splits['val']):,} validation images), "
         f"for {epochs} epoch{'' if epochs == '1' else 's'} at {any_of(each.imgsz for each in settings)} px "
         f"with the {any_of(Path(each.recipe).stem for each in settings)} recipe, "
-        f"over {seeds} seed{'s' if seeds > 1 else ''}."
+        f"over {counts} seed{'s' if seeds[-1] > 1 else ''}. {rates}"
     )
 
 

@@ -1,154 +1,220 @@
-"""Compare arms with a baseline: finished runs over seeds and images, or results files over images alone."""
+"""Compare each arm with its reference: over seeds and images, or where each is one fixed result, over images alone."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detlab.ablation.comparison import DRAWS, MARGIN, Arm, Comparison, RunScores
-from detlab.ablation.resampling import inflation_factor, resample
-from detlab.ablation.statistics import Difference, advice
-from detlab.evaluation.coco_files import read_detections, read_ground_truth
-from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
-from detlab.evaluation.records import GroundTruth
-from detlab.evaluation.result_files import read_results
-from detlab.evaluation.scores import summarise
-from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
+from detlab.ablation.comparison import DRAWS, MARGIN, Arm, Comparison, Effect, Outcome
+from detlab.ablation.samples import LEAST_IMAGES, MAP, Key, Sample, SampledRun, Sampler
+from detlab.ablation.statistics import ERROR_RATE, Difference, Family, Verdict, advice, error_rates, is_settled
+from detlab.evaluation.coco_files import read_ground_truth
+from detlab.evaluation.matching import COCO_CAP, fitting_cap
 from detlab.utils.console import progress_bar
-from detlab.utils.errors import DetlabError
 
-LEAST_IMAGES = 10  # the bootstrap of fewer says little about other images
+Folders = Mapping[str, Mapping[int, Path | None]]  # by arm and seed; None for a run that diverged
+Arms = Mapping[str, Sequence[SampledRun]]
+Table = Sequence[Sequence[SampledRun]]  # runs that pair in columns; the rows are an arm, its reference and any others
+
+ONE_RUN = (
+    "This is about these two sets of weights. Another seed would train others, and one run cannot show how far they "
+    "would differ. With 3 seeds of each arm, the interval would cover that too, and be about the methods."
+)
+LOWER_IS_BETTER: dict[Verdict, Verdict] = {"better": "worse", "worse": "better"}
 
 
-@dataclass(frozen=True, eq=False)
-class _Resampled:
-    run: RunScores
-    draws: NDArray[np.float64]  # [B] the run's mAP on each drawn set; empty if it diverged
-
-
-def compare_runs(
-    arms: Mapping[str, Mapping[int, Path | None]], *, draws: int = DRAWS, margin: float = MARGIN
+def compare_folders(
+    folders: Folders, references: Mapping[str, str] | None = None, *, draws: int = DRAWS, margin: float = MARGIN
 ) -> Comparison:
-    """Compare arms with the first. Each maps its seeds to run folders, or to None for a run that diverged."""
-    if not arms or not all(arms.values()):
-        raise DetlabError("A comparison needs a baseline, and at least one run in each arm.")
-    truth = _common_truth([folder for runs in arms.values() for folder in runs.values() if folder])
-    files: dict[str, Mapping[int | None, Path | None]] = {
-        name: {seed: folder and folder / PREDICTIONS_FILE for seed, folder in sorted(runs.items())}
-        for name, runs in arms.items()
-    }
-    return _compare(truth, files, draws, margin)
+    """Compare run folders. Without `references`, each arm's is the first."""
+    arms = sample_arms(sampler := Sampler(draws), folders)
+    return compare_arms(arms, sampler, margin, references, fixed=all(len(runs) == 1 for runs in arms.values()))
 
 
 def compare_results(ground_truth: Path, results: Mapping[str, Path], *, draws: int, margin: float) -> Comparison:
     """Compare results files. The verdicts are about these files, not the methods that made them."""
-    files: dict[str, Mapping[int | None, Path | None]] = {name: {None: file} for name, file in results.items()}
-    return _compare(read_ground_truth(ground_truth), files, draws, margin)
+    sampler = Sampler(draws, read_ground_truth(ground_truth))
+    return compare_arms({name: [sampler.results(file)] for name, file in results.items()}, sampler, margin, fixed=True)
 
 
-def _common_truth(folders: Sequence[Path]) -> GroundTruth | None:
-    """Return the ground truth that all the runs were scored on, or None if there is no run."""
-    if not folders:
-        return None
-    truth = read_ground_truth(folders[0] / GROUND_TRUTH_FILE)
-    for folder in folders[1:]:
-        if read_ground_truth(folder / GROUND_TRUTH_FILE).fingerprint() != truth.fingerprint():
-            raise DetlabError(
-                f"{folder / GROUND_TRUTH_FILE}: its images or labels are not those of {folders[0]}. "
-                "Compare only runs that were validated on the same data."
-            )
-    return truth
-
-
-def _compare(
-    truth: GroundTruth | None, files: Mapping[str, Mapping[int | None, Path | None]], draws: int, margin: float
-) -> Comparison:
-    samples: dict[str, list[_Resampled]] = {name: [] for name in files}
-    work = [(name, seed, file) for name, runs in files.items() for seed, file in runs.items()]
+def sample_arms(sampler: Sampler, folders: Folders) -> Arms:
+    arms = {}
     with progress_bar("Resampling") as show:
-        for done, (name, seed, file) in enumerate(work, start=1):
-            samples[name].append(_resample(truth, seed, file, draws))
-            show(done / len(work))
+        for name, runs in folders.items():
+            arms[name] = [sampler.run(seed, folder) for seed, folder in sorted(runs.items())]
+            show(len(arms) / len(folders))
+    return arms
 
-    (baseline_name, baseline), *others = samples.items()
-    arms = [_with_difference(baseline, name, runs, truth) for name, runs in others]
-    comparisons = sum(arm.difference is not None for arm in arms)
-    first = _arm_of(baseline_name, baseline)
+
+def compare_arms(
+    arms: Arms,
+    sampler: Sampler,
+    margin: float,
+    references: Mapping[str, str] | None = None,
+    *,
+    fixed: bool = False,
+    budgets: int = 0,
+    early: bool = False,
+) -> Comparison:
+    """Compare the arms. After `budgets`, an arm that an early look would have settled gets that look's interval."""
+    (baseline, *others), truth = arms, sampler.truth
+    references = references or dict.fromkeys(others, baseline)
+    tables = {name: _table(arms, name, references[name]) for name in others}
+    differences = {name: _difference(_samples(table, MAP), fixed) for name, table in tables.items()}
+    shares = Counter(references[name] for name in others if differences[name])
+    early_error, last_error = error_rates(budgets)
+
+    def compared(name: str) -> Arm:
+        arm, table = replace(_arm_of(name, arms[name]), reference=references[name]), tables[name]
+        if arm.AP is None:
+            return arm
+        if any(run.scores.AP is None for run in arms[references[name]]):
+            return replace(arm, note=f"Its reference, {arm.reference}, diverged. Compare with an arm that did not.")
+        count = shares[references[name]]
+        family, last = (Family(count, error * count / max(shares.total(), 1)) for error in (early_error, last_error))
+        arm = replace(arm, delta=_delta(_samples(table, MAP)), difference=differences[name])
+        if not (early or (arm.difference and is_settled(*arm.difference.interval(family), margin))):
+            family = last
+        if len(arms[name]) != len(arms[references[name]]):
+            arm = replace(arm, note=f"The difference is that of {len(table[0])} pairs of runs.")
+        if fixed and arm.runs[0].seed is not None:
+            arm = replace(arm, note=ONE_RUN)
+        return _with_verdict(_with_outcomes(arm, arms[name], table, fixed, margin, family), table, margin, family)
+
+    first = _arm_of(baseline, arms[baseline])
+    if first.AP is not None:
+        first = replace(first, delta=0.0, verdict="baseline")
+        first = _with_outcomes(first, arms[baseline], [], fixed, margin, Family())
     return Comparison(
-        baseline=baseline_name,
-        arms=(
-            first if first.AP is None else replace(first, delta=0.0, verdict="baseline"),
-            *(_with_verdict(arm, margin, comparisons) for arm in arms),
-        ),
-        over="images" if baseline[0].run.seed is None else "seeds and images",
-        comparisons=comparisons,
+        baseline=baseline,
+        arms=(first, *map(compared, others)),
+        over="images" if fixed else "seeds and images",
+        comparisons=shares.total(),
         margin=margin,
         images=len(truth.image_ids) if truth else 0,
-        draws=draws,
+        draws=sampler.draws,
         cap=fitting_cap(truth) if truth else COCO_CAP,
+        budgets=budgets,
     )
 
 
-def _resample(truth: GroundTruth | None, seed: int | None, file: Path | None, draws: int) -> _Resampled:
-    if truth is None or file is None:
-        return _Resampled(RunScores(seed), np.empty(0))
-    table = match(truth, read_results(file, truth) if seed is None else read_detections(file, truth))
-    scores = summarise(table, table.cap)
-    return _Resampled(RunScores(seed, scores.mAP, scores.metrics, scores.per_class), resample(table, draws=draws))
+def factor_effects(arms: Arms, levels: Mapping[str, Mapping[str, str]], margin: float, budgets: int) -> list[Effect]:
+    """Return the effects of crossed factors, given each arm's `levels`. All their intervals hold together.
+
+    They use the seeds that all arms have, and the settings of the other factors under which no level diverged.
+    """
+    factors, seeds = levels[next(iter(arms))], min(map(len, arms.values()))
+    error = (error_rates(budgets)[0] if budgets else ERROR_RATE) / len(factors)
+    effects = []
+    for factor in factors if len(factors) > 1 else ():
+        grid: dict[str, dict[str, Sequence[SampledRun]]] = {}  # by this factor's level, and by the others'
+        for name, runs in arms.items():
+            if all(run.samples for run in runs):
+                grid.setdefault(levels[name][factor], {})[str({**levels[name], factor: None})] = runs
+        if not (cells := [cell for cell in grid.get(factors[factor], ()) if all(cell in row for row in grid.values())]):
+            continue
+        means = {
+            level: [_average([row[cell][seed].samples[MAP] for cell in cells]) for seed in range(seeds)]
+            for level, row in grid.items()
+        }
+        first, *others = means
+        for level in others:
+            samples = [means[level], means[first], *(means[other] for other in others if other != level)]
+            found = _outcome(0, samples, False, margin, Family(len(others), error))
+            effects.append(Effect(factor, level, first, found.delta, found.interval, found.verdict))
+    return effects
 
 
-def _arm_of(name: str, samples: Sequence[_Resampled]) -> Arm:
-    """Return an arm with its mean, before it is compared with the baseline."""
-    runs = tuple(sample.run for sample in samples)
+def _arm_of(name: str, sampled: Sequence[SampledRun]) -> Arm:
+    """Return an arm with its mean, before it is compared."""
+    runs = tuple(run.scores for run in sampled)
     if diverged := [str(run.seed) for run in runs if run.AP is None]:
         note = f"{len(diverged)} of {len(runs)} runs diverged (seed {', '.join(diverged)}). Try a lower learning rate."
         return Arm(name, None, runs, verdict="diverged", note=note)
     return Arm(name, fmean(run.AP for run in runs if run.AP is not None), runs)
 
 
-def _with_difference(
-    baseline: Sequence[_Resampled], name: str, samples: Sequence[_Resampled], truth: GroundTruth | None
+def _table(arms: Arms, name: str, reference: str) -> Table:
+    """Line up an arm's runs with its reference's, and with those of every other arm that has as many."""
+    columns = _partners(arms[name], arms[reference])
+    others = (_partners(runs, arms[reference]) for other, runs in arms.items() if other not in (name, reference))
+    rows = ([partners[run] for run in columns] for partners in others if columns.keys() <= partners.keys())
+    return [list(columns.values()), list(columns), *rows]
+
+
+def _partners(ours: Sequence[SampledRun], theirs: Sequence[SampledRun]) -> dict[SampledRun, SampledRun]:
+    """Give their runs ours of the same seed, and then the others in order, as far as both arms have any."""
+    common = {run.scores.seed for run in ours} & {run.scores.seed for run in theirs}
+    ours, theirs = (sorted(arm, key=lambda run: run.scores.seed not in common) for arm in (ours, theirs))
+    return dict(zip(theirs, ours, strict=False))
+
+
+def _samples(table: Table, key: Key) -> list[list[Sample]]:
+    """Take one figure from the rows that have it. If the first two do not, there is nothing to compare."""
+    whole = [row for row in table if all(key in run.samples for run in row)]
+    return [[run.samples[key] for run in row] for row in whole] if whole[:2] == list(table[:2]) else []
+
+
+def _average(samples: Sequence[Sample]) -> Sample:
+    draws = [sample.draws for sample in samples if sample.draws is not None]
+    return Sample(fmean(each.value for each in samples), samples[0].images, np.mean(draws, axis=0) if draws else None)
+
+
+def _delta(samples: Sequence[Sequence[Sample]]) -> float:
+    return fmean(ours.value - theirs.value for ours, theirs in zip(*samples[:2], strict=True))
+
+
+def _difference(samples: Sequence[Sequence[Sample]], fixed: bool) -> Difference | None:
+    if not samples or samples[0][0].draws is None or (len(samples[0]) == 1 and not fixed):
+        return None
+    ours, theirs = (np.array([sample.draws for sample in row]) for row in samples[:2])
+    if fixed:
+        return Difference.over_images(_delta(samples), ours[0] - theirs[0], samples[0][0].images)
+    scores = np.array([[sample.value for sample in row] for row in samples])
+    return Difference.over_seeds_and_images(scores, ours - theirs, samples[0][0].images)
+
+
+def _outcome(mean: float, samples: Sequence[Sequence[Sample]], fixed: bool, margin: float, family: Family) -> Outcome:
+    if found := _difference(samples, fixed):
+        return Outcome(mean, found.delta, found.interval(family), found.verdict(margin, family))
+    return Outcome(mean, _delta(samples))
+
+
+def _with_outcomes(
+    arm: Arm, runs: Sequence[SampledRun], table: Table, fixed: bool, margin: float, family: Family
 ) -> Arm:
-    """Return the arm with its difference from the baseline, or with the reason why that has no interval."""
-    arm = _arm_of(name, samples)
-    if arm.AP is None or truth is None:
-        return arm
-    if any(sample.run.AP is None for sample in baseline):
-        return replace(arm, note="The baseline diverged. Compare with an arm that did not.")
+    """Add the loss, and the classes and sizes, whose intervals all hold together. The baseline has no `table`."""
+    keys = [key for key in runs[0].samples if all(key in run.samples for run in runs)]
+    parts = replace(family, error=family.error / sum(kind in ("class", "size") for kind, _ in keys))
 
-    pairs = _pairs(samples, baseline)
-    points = np.array([(ours.run.AP, theirs.run.AP) for ours, theirs in pairs], np.float64)
-    deltas, draws = points[:, 0] - points[:, 1], np.array([ours.draws - theirs.draws for ours, theirs in pairs])
-    arm = replace(arm, delta=float(deltas.mean()))
-    if (labelled := len(truth.labelled_images())) < LEAST_IMAGES:
-        return replace(arm, note=f"An interval needs {LEAST_IMAGES} images with objects, and there are {labelled}.")
-    images, draws = len(truth.image_ids), draws * inflation_factor(truth)
-    if samples[0].run.seed is None:
-        return replace(arm, difference=Difference.over_images(float(deltas[0]), draws[0], images))
-    if len(pairs) == 1:
-        return replace(arm, note="One seed cannot tell an effect from luck. Run at least 3 seeds of each arm.")
-    note = f"The difference is that of {len(pairs)} pairs of runs." if len(samples) != len(baseline) else ""
-    return replace(arm, note=note, difference=Difference.over_seeds_and_images(deltas, draws, images))
+    def outcomes(kind: str, margin: float, family: Family) -> dict[str, Outcome]:
+        means = {key: fmean(run.samples[key].value for run in runs) for key in keys if key[0] == kind}
+        if not table:
+            return {name: Outcome(mean, 0.0, None, "baseline") for (_, name), mean in means.items()}
+        found = {key: samples for key in means if (samples := _samples(table, key))}
+        return {key[1]: _outcome(means[key], samples, fixed, margin, family) for key, samples in found.items()}
+
+    loss = next(iter(outcomes("loss", 0, family).values()), None)
+    return replace(
+        arm,
+        loss=loss and replace(loss, verdict=LOWER_IS_BETTER.get(loss.verdict, loss.verdict)),
+        classes=outcomes("class", margin, parts),
+        sizes=outcomes("size", margin, parts),
+    )
 
 
-def _pairs(ours: Sequence[_Resampled], theirs: Sequence[_Resampled]) -> list[tuple[_Resampled, _Resampled]]:
-    """Pair runs of the same seed, and then the others in order, as far as both arms have any."""
-    common = {sample.run.seed for sample in ours} & {sample.run.seed for sample in theirs}
-    ours, theirs = (sorted(arm, key=lambda sample: sample.run.seed not in common) for arm in (ours, theirs))
-    return list(zip(ours, theirs, strict=False))
-
-
-def _with_verdict(arm: Arm, margin: float, comparisons: int) -> Arm:
+def _with_verdict(arm: Arm, table: Table, margin: float, family: Family) -> Arm:
     if (difference := arm.difference) is None:
-        return arm
-    verdict = difference.verdict(margin, comparisons)
-    low, high = difference.interval(comparisons)
+        if table[0][0].samples[MAP].draws is None:
+            return replace(arm, note=f"An interval needs {LEAST_IMAGES} images with objects, and there are fewer.")
+        return replace(arm, note="One seed cannot tell an effect from luck. Run at least 3 seeds of each arm.")
+    verdict, (low, high) = difference.verdict(margin, family), difference.interval(family)
     plans, notes = arm.plans, [arm.note]
     if verdict == "undecided":
-        plans = difference.plans(margin, comparisons)
+        plans = difference.plans(margin, family)
         notes.append(advice(difference, plans))
     elif verdict != "equivalent" and max(-low, high) <= margin:
         notes.append("The difference is real, but smaller than the margin.")
@@ -156,6 +222,7 @@ def _with_verdict(arm: Arm, margin: float, comparisons: int) -> Arm:
         arm,
         interval=(low, high),
         uncorrected_interval=difference.interval(),
+        bound=difference.delta - difference.reach(family, sides=1),
         verdict=verdict,
         plans=plans,
         note=" ".join(notes).strip(),

@@ -5,6 +5,7 @@ Each task leaves its result in the study's folder, from which its progress is re
 
 import csv
 import errno
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,22 +20,27 @@ from detlab.ablation.arms import Reader
 from detlab.ablation.costs import TRAINING_SHARE, Cost, Costs, measure_costs, steps_in_budget
 from detlab.ablation.diagnostics import diagnose
 from detlab.ablation.int8 import score_onnx
+from detlab.ablation.route import swap
+from detlab.ablation.samples import LOSS_FILE, ValidationLosses
 from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
 from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.data.cache import file_digests
 from detlab.data.readers import VERSION
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
+from detlab.models.detector import Detector
 from detlab.models.weights import load_weights
 from detlab.training.plan import Plan, make_plan
-from detlab.training.results import CHECKPOINT, CONFIG, DIVERGED, HISTORY, RESULT, read_result
+from detlab.training.results import CHECKPOINT, CONFIG, DIVERGED, HISTORY, RESULT, TrainResult, read_result
 from detlab.training.run_folder import refuse_other_identity
 from detlab.training.trainer import fit
+from detlab.training.validation_loss import image_losses
 from detlab.utils.console import log, progress_bar
 from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError, DivergedError
-from detlab.utils.files import read_json, write_bytes, write_json
+from detlab.utils.files import read_json, to_json, write_bytes, write_json
 
 QUIET_SECONDS = 300  # after which the progress is told although no run has ended
+LOSS_IMAGES = 128
 
 
 class Task(Protocol):
@@ -48,7 +54,7 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Run:
-    """The task that trains one arm with one seed, and then computes its diagnostics."""
+    """The task that trains one arm with one seed, and then measures its final weights."""
 
     arm: str
     settings: ResolvedSettings
@@ -56,9 +62,13 @@ class Run:
     steps: int
     int8: bool = False
     version: int = VERSION  # of the rules that the study reads its data by
+    diagnosed: bool = False  # which takes as long as several steps
+    stage: str = ""  # what it does, if it only prepares the runs of the verdict
+    first: "Run | None" = None  # the stage that it waits for, in an arm that swaps
+    swap: Settings | None = None  # what it then does in place of training
 
     def __str__(self) -> str:
-        return f"{self.arm}, seed {self.settings.seed}"
+        return f"{self.arm}, {self.stage or f'seed {self.settings.seed}'}"
 
     @property
     def diverged(self) -> bool:
@@ -84,19 +94,27 @@ class Run:
             if (self.folder.parent / CONFIG).is_file():
                 refuse_other_identity(self.folder.parent, plan)
             try:
-                result = fit(plan, self.folder, resume=True)
+                result = self._train(plan, device)
             except DivergedError as error:
                 self._refuse_changed_images(plan)
                 write_bytes(self.folder / DIVERGED, f"{error}\n".encode())
                 return
             with working_on(plan.device, plan.settings.threads):
                 model = load_weights(result.weights)
-                found: dict[str, object] = {DIAGNOSTICS: diagnose(model, plan)}
+                found: dict[str, object] = {} if self.stage else {LOSS_FILE: _losses(model, plan)}
+                found[DIAGNOSTICS] = diagnose(model, plan) if self.diagnosed else []
                 if self.int8:
                     found[INT8] = score_onnx(model, plan, self.folder)
             self._refuse_changed_images(plan)
             for name, content in found.items():
                 write_json(self.folder / name, content)
+
+    def _train(self, plan: Plan, device: str) -> TrainResult:
+        if not (self.first and self.swap):
+            return fit(plan, self.folder, resume=True)
+        if self.first.diverged:
+            raise DivergedError((self.first.folder / DIVERGED).read_text().strip())
+        return swap(self.swap.model_copy(update={"device": device}), self.folder, self.version)
 
     def _refuse_changed_images(self, plan: Plan) -> None:
         """Raise if images changed under the run, and discard what may rest on them, so that it is done again."""
@@ -118,6 +136,13 @@ class Run:
             return [{key: float(text) for key, text in row.items() if text} for row in rows]
         except (ValueError, TypeError) as error:
             raise DetlabError(f"{path}: damaged ({error}). Restore it, or delete its folder to train again.") from error
+
+    def curve(self) -> list[dict[str, float]]:
+        """Return the history for the learning curves. A swap has another loss, so it gives only its last mAP."""
+        if not self.first:
+            return self.history()
+        result = read_result(self.folder)
+        return [*self.first.history(), {"step": self.settings.total_steps, "AP": (result and result.mAP) or 0}]
 
     def progress(self) -> float:
         """Return the share of its steps that the run had taken at the end of its last epoch."""
@@ -177,6 +202,14 @@ class StepsInTimeTask:
         write_json(self.path, StepsInTime(str(self.settings.time), steps_in_budget(plan)))
 
 
+def _losses(model: Detector, plan: Plan) -> ValidationLosses:
+    """Measure the validation loss. It compares between runs with the same gains, image size and kind of head."""
+    settings, head = plan.settings, model.spec.layers[-1]
+    kind = [settings.loss.model_dump(mode="json"), settings.imgsz, head.block, head.arguments, model.head.strides]
+    losses = image_losses(model, plan.data.splits["val"], settings.loss, settings.imgsz, plan.device, LOSS_IMAGES)
+    return ValidationLosses(hashlib.sha256(to_json(kind)).hexdigest()[:16], [*losses])
+
+
 def _plan(settings: Settings, read: Reader, device: str, version: int) -> Plan:
     return make_plan(settings.model_copy(update={"device": device}), read(settings, version))
 
@@ -218,7 +251,7 @@ def _logging_to(path: Path) -> Iterator[None]:
 def seconds_left(run: Run, plan: Plan, cost: Cost) -> float:
     """Estimate the time that a run still needs, alone on its device. A step's time goes with its images' area."""
     ends = np.maximum([0, *(phase.until for phase in plan.phases)], run.progress())
-    area = np.diff(ends) @ [(phase.size / plan.phases[-1].size) ** 2 for phase in plan.phases]
+    area = np.diff(ends) @ [(min(phase.size, run.settings.imgsz) / plan.settings.imgsz) ** 2 for phase in plan.phases]
     return float(run.steps * area * run.settings.batch / cost.images_per_second / TRAINING_SHARE)
 
 

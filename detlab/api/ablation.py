@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,6 +23,9 @@ def ablate(
     arms: Mapping[str, Mapping[str, Any]] | None = None,
     axes: Mapping[str, Sequence[Any]] | None = None,
     seeds: int | Sequence[int] | None = None,
+    budget: str | None = None,
+    tune_lr: bool | None = None,
+    route: Literal["swap", "direct"] | None = None,
     margin: float | None = None,
     draws: int | None = None,
     int8: bool | None = None,
@@ -34,7 +38,7 @@ def ablate(
     set: Mapping[str, Any] | Iterable[str] = (),
     **options: Any,
 ) -> "StudyResult | QueuedStudy":
-    """Train arms × seeds, and say which arm is better and how sure that is.
+    """Train arms × seeds, and say which arm to use and what it may cost.
 
     It also takes the options of `train`, which all arms share.
 
@@ -44,7 +48,10 @@ def ablate(
         arms: Each arm's changes of the settings, by its name.
         axes: Lists of values, by setting, which are crossed with each other and with the arms.
         seeds: Runs of each arm (3).
-        margin: The difference in mAP50-95, as a fraction, within which arms are equivalent (0.005).
+        budget: The time for the whole command, as in 30m. It adds seeds to the arms that are still open.
+        tune_lr: Find each arm's own learning rate first.
+        route: From --weights with other activations, fine-tune under those and then swap (the default), or not.
+        margin: The mAP50-95, as a fraction, that a cheaper arm may lose (0.005). Arms within it are equivalent.
         draws: Sets of validation images that the bootstrap draws (1,000).
         int8: Also give each arm's INT8 mAP, and its latency in ONNX Runtime.
         executor: Where the runs go: this machine (local, the default) or a Slurm cluster.
@@ -53,9 +60,10 @@ def ablate(
         detach: Submit to Slurm what is missing, show the progress, and do not wait.
         out: The study's folder (a new one under runs/). A study that is there is continued.
     """
+    started = time.time()
     from detlab.ablation.runner import run_study
     from detlab.ablation.study import Study, read_study
-    from detlab.ablation.study_folder import STATE, stored_definition
+    from detlab.ablation.study_folder import STATE, read_state, stored_definition
     from detlab.cfg.loader import gather_options
     from detlab.models.plugins import load_plugins, loaded_plugin_files
 
@@ -64,10 +72,15 @@ def ablate(
     base = read_study(study) if study else Study()
     if folder and not study and not ("data" in settings and (acts or arms or axes)):
         base = Study.parse(stored_definition(folder), str(folder / STATE))
+    if folder and (state := read_state(folder)).folders:  # a study goes on as it began, whatever is the default now
+        base = base.model_copy(update={key: state.study[key] for key in ("route", "tune_lr")})
+    elif "lr" in settings or "lr" in (axes or ()):  # a rate that the user gave wins over a study's tuning
+        base = base.model_copy(update={"tune_lr": False})
     load_plugins(base.plugins)
-    fields = {"acts": acts, "arms": arms, "axes": axes, "seeds": seeds, "margin": margin, "draws": draws}
-    changed = base.changed(settings, **fields, int8=int8, executor=executor, slurm=slurm, plugins=loaded_plugin_files())
-    return run_study(changed, folder, jobs=jobs, detach=detach)
+    design = {"acts": acts, "arms": arms, "axes": axes, "seeds": seeds, "tune_lr": tune_lr, "route": route}
+    fields = {"budget": budget, "margin": margin, "draws": draws, "int8": int8, "executor": executor, "slurm": slurm}
+    changed = base.changed(settings, **design, **fields, plugins=loaded_plugin_files())
+    return run_study(changed, folder, jobs=jobs, detach=detach, started=started)
 
 
 def demo(out: str | Path | None = None) -> "StudyResult | QueuedStudy":
@@ -93,4 +106,5 @@ def demo(out: str | Path | None = None) -> "StudyResult | QueuedStudy":
             raise DetlabError(f"{data.parent}: cannot be written: {error.strerror}. Give another --out.") from error
     elif not (data.is_file() and read_yaml(data).get("names") == list(SHAPES)):
         raise DetlabError(f"{data.parent} is not the demo's data, and is never overwritten. Give another --out.")
-    return ablate("activations", seeds=DEMO_SEEDS, data=data, imgsz=DEMO_SIZE, epochs=DEMO_EPOCHS, out=folder)
+    settings: dict[str, Any] = {"data": data, "imgsz": DEMO_SIZE, "epochs": DEMO_EPOCHS}
+    return ablate("activations", seeds=DEMO_SEEDS, tune_lr=False, out=folder, **settings)

@@ -19,10 +19,11 @@ def print_study(result: "StudyResult | QueuedStudy") -> None:
     if isinstance(result, QueuedStudy):
         output.print(f"{result.finished} of {result.runs} runs have finished. Later: {result.command}", soft_wrap=True)
         return
+    output.print(f"\n{result.recommendation}", style="bold", soft_wrap=True)
     print_comparison(result)
     tables = make_tables(result)
-    for content in (tables[name] for name in ("data", "costs", "int8") if name in tables):
-        shown = table(*content.headers)
+    for content in (tables[name] for name in ("effects", "loss", "tuning", "data", "costs", "int8") if name in tables):
+        shown = table(*content.headers, left=content.left)
         for row in content.rows:
             shown.add_row(*row)
         output.print("", shown)

@@ -9,7 +9,8 @@ STYLES = {"better": "green", "worse": "red", "diverged": "red", "undecided": "ye
 
 
 def print_comparison(result: comparison.Comparison) -> None:
-    arms = table("Arm", "Verdict", "mAP50-95", "Difference", "95% interval", left=2)
+    against = ["Against"] if result.has_references() else []
+    arms = table("Arm", *against, "Verdict", "mAP50-95", "Difference", "95% interval", left=2 + len(against))
     arms.columns[0].overflow = "fold"
     if result.over != "images":
         arms.add_column("By seed", justify="right")
@@ -18,7 +19,8 @@ def print_comparison(result: comparison.Comparison) -> None:
         cells = [points(arm.AP), delta, " to ".join(map(_signed, arm.interval or ()))]
         if result.over != "images":
             cells.append(" ".join("diverged" if run.AP is None else points(run.AP) for run in arm.runs))
-        arms.add_row(arm.name, Text(arm.verdict, STYLES.get(arm.verdict, "")), *cells)
+        names = [arm.name, arm.reference or ""] if against else [arm.name]
+        arms.add_row(*names, Text(arm.verdict, STYLES.get(arm.verdict, "")), *cells)
     output.print("", arms, "")
     for arm in result.arms:
         if arm.note:

@@ -5,7 +5,9 @@ import pytest
 import yaml
 
 from detlab.ablation.comparison import compare
-from detlab.ablation.verdicts import compare_runs
+from detlab.ablation.samples import Sampler
+from detlab.ablation.study import Study
+from detlab.ablation.verdicts import compare_folders, factor_effects, sample_arms
 from detlab.cli.main import main
 from detlab.evaluation.scoring import score_files
 from detlab.utils.errors import DetlabError
@@ -42,7 +44,7 @@ def test_a_study_gets_each_verdict(make_run):
     arms = {name: {seed: make_run(name, seed, error=error) for seed in range(4)} for name, error in errors.items()}
     arms["other"] = {seed: make_run("other", seed + 10) for seed in range(4)}
     arms["sigmoid"] = arms["silu"] | {1: None}
-    comparison = compare_runs(arms, draws=100)
+    comparison = compare_folders(arms, draws=100)
 
     baseline, tight, _, twin, other, sigmoid = comparison.arms
     verdicts = [arm.verdict for arm in comparison.arms]
@@ -71,21 +73,68 @@ def test_a_study_gets_each_verdict(make_run):
     ("seeds", "images", "reason"), [(1, 30, "One seed cannot tell"), (3, 4, "needs 10 images with objects")]
 )
 def test_too_little_evidence_gives_no_verdict(make_run, seeds, images, reason):
-    runs = [
-        make_run(act, seed, error=error, images=images) for act, error in (("a", 9), ("b", 0)) for seed in range(seeds)
-    ]
+    runs = [make_run("a", seed, error=9, images=images) for seed in range(3)]
+    runs += [make_run("b", seed, error=0, images=images) for seed in range(seeds)]
     arm = compare(runs, draws=20).arms[1]
-    assert (arm.verdict, arm.interval) == ("undecided", None)
+    assert (arm.verdict, arm.interval, arm.classes["cat"].interval) == ("undecided", None, None)
     assert arm.delta > 0.5
     assert reason in arm.note
 
 
+def test_two_run_folders_are_compared_over_images_under_short_names(make_run):
+    runs = [make_run("silu", 0), make_run("relu", 1, error=0.5, optimizer="sgd", momentum=0.937, warmup="3 epochs")]
+    found = compare(runs, draws=50)
+    files = compare(gt=runs[0] / "ground_truth.json", detections=[run / "predictions.json" for run in runs], draws=50)
+    assert (found.over, [arm.name for arm in found.arms]) == ("images", ["run0", "run1"])
+    assert (found.arms[1].verdict, found.arms[1].interval) == ("better", files.arms[1].interval)
+    assert "With 3 seeds of each arm" in found.arms[1].note
+
+
+def test_a_class_that_alone_differs_is_told_from_the_others(make_run):
+    runs = [make_run(act, seed) for act in ("silu", "relu") for seed in range(3)]
+    for file in (run / "predictions.json" for run in runs[3:]):
+        kept = [box for box in json.loads(file.read_text()) if box["category_id"] == 1 or box["image_id"] < 10]
+        file.write_text(json.dumps(kept))
+    baseline, arm = compare(runs, draws=50).arms
+    cat, dog = arm.classes.values()
+    assert (cat.verdict, dog.verdict, arm.sizes["medium"].verdict) == ("equivalent", "worse", "worse")
+    assert dog.interval[0] < dog.mean - baseline.classes["dog"].mean < dog.interval[1]
+    assert dog.delta == pytest.approx(2 * arm.delta)
+
+
+def test_a_lower_loss_is_better_where_it_compares_and_leaves_the_verdict_alone(make_run):
+    runs, random = [], np.random.default_rng(0)
+    for act, kind, mean in (("silu", "a", 3), ("relu", "a", 2.5), ("elu", "b", 1)):
+        for seed in range(3):
+            runs.append(make_run(act, seed))
+            losses = {"kind": kind, "by_image": random.normal(mean, 0.1, 30).tolist()}
+            (runs[-1] / "validation_loss.json").write_text(json.dumps(losses))
+    silu, relu, elu = compare(runs, draws=50).arms
+    assert (silu.loss.verdict, relu.loss.verdict, relu.verdict, elu.loss) == ("baseline", "better", "equivalent", None)
+    assert -0.6 < relu.loss.interval[0] < -0.5 < relu.loss.interval[1] < -0.4
+
+
+def test_a_better_rate_is_not_credited_to_the_activation(make_run):
+    study = Study(acts=["silu", "smu"], axes={"lr": [0.01, 0.03]})
+    errors = {"lr=0.01": 5, "lr=0.03": 1}
+    folders = {
+        name: {seed: make_run(name, 10 * place + seed, error=errors[levels["lr"]]) for seed in range(3)}
+        for place, (name, levels) in enumerate(study.arm_levels().items())
+    }
+    _, faster, _, smu = compare_folders(folders, study.references(folders), draws=50).arms
+    assert (faster.reference, faster.verdict) == ("silu lr=0.01", "better")
+    assert (smu.reference, smu.verdict, smu.delta) == (faster.name, "undecided", pytest.approx(smu.AP - faster.AP))
+    act, lr = factor_effects(sample_arms(Sampler(50), folders), study.arm_levels(), 0.005, budgets=0)
+    assert (act.level, act.reference, act.verdict) == ("smu", "silu", "undecided")
+    assert (lr.factor, lr.verdict, lr.delta) == ("lr", "better", pytest.approx(faster.delta, abs=0.05))
+
+
 def test_a_diverged_baseline_leaves_the_others_undecided(make_run):
     runs = {seed: make_run("relu", seed) for seed in range(2)}
-    baseline, arm = compare_runs({"sigmoid": runs | {0: None}, "relu": runs}, draws=20).arms
+    baseline, arm = compare_folders({"sigmoid": runs | {0: None}, "relu": runs}, draws=20).arms
     assert (baseline.verdict, arm.verdict, arm.delta) == ("diverged", "undecided", None)
     assert arm.AP > 0
-    assert [arm.verdict for arm in compare_runs({"a": {0: None}, "b": {0: None}}).arms] == ["diverged"] * 2
+    assert [arm.verdict for arm in compare_folders({"a": {0: None}, "b": {0: None}}).arms] == ["diverged"] * 2
 
 
 def test_runs_pair_by_seed_and_a_spare_one_is_noted(make_run):
@@ -100,6 +149,8 @@ def test_folders_are_grouped_and_named_by_their_settings(make_run):
     assert [(arm.name, len(arm.runs)) for arm in compare(runs, draws=20).arms] == [("silu", 2), ("relu", 1)]
     names = [arm.name for arm in compare([*runs, make_run("relu", 0, lr=0.1)], draws=20).arms]
     assert names == ["act=silu lr=0.01", "act=relu lr=0.01", "act=relu lr=0.1"]
+    arms = compare([*runs, make_run("silu", 0, lr=0.1), make_run("relu", 0, lr=0.1)], draws=20).arms
+    assert [arm.reference for arm in arms] == [None, arms[0].name, arms[0].name, "act=silu lr=0.1"]
 
 
 def test_the_folder_of_a_diverged_run_counts_as_that(make_run):

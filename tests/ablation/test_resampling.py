@@ -3,10 +3,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detlab.ablation.resampling import image_weights, inflation_factor, resample, weighted_average_precision
+from detlab.ablation.resampling import (
+    image_weights,
+    inflation_factor,
+    resample,
+    resample_classes,
+    weighted_average_precision,
+)
 from detlab.evaluation.coco_files import read_detections, read_ground_truth
 from detlab.evaluation.matching import match
-from detlab.evaluation.scores import Curves
+from detlab.evaluation.scores import Curves, defined_mean
 from detlab.utils.errors import DetlabError
 from tests.evaluation.cases import judge, make_case, write_case
 
@@ -37,7 +43,7 @@ def test_weights_equal_pycocotools_on_repeated_images(tmp_path_factory, seed, we
     case, weights = make_case(seed, detections=90, ties=False), [1, *weights]
     ours = weighted_average_precision(Curves(table_of(tmp_path_factory.mktemp("case"), *case)), np.array(weights))
     expected = judge(*repeated(*case, weights))[0][0]
-    assert ours == pytest.approx(np.nan if expected is None else expected, abs=1e-9, nan_ok=True)
+    assert defined_mean(ours) == pytest.approx(expected, abs=1e-9)
 
 
 def test_each_draw_is_the_ap_of_a_set_of_the_same_size(tmp_path):
@@ -48,6 +54,14 @@ def test_each_draw_is_the_ap_of_a_set_of_the_same_size(tmp_path):
     for drawn, weights in zip(draws, image_weights(table.truth), strict=False):
         assert weights.sum() == len(case[0]["images"])
         assert drawn == pytest.approx(judge(*repeated(*case, weights))[0][0], abs=1e-9)
+
+
+@pytest.mark.parametrize(("size", "place"), [("small", 3), ("medium", 4), ("large", 5)])
+def test_a_draw_of_one_size_is_that_of_pycocotools(tmp_path, size, place):
+    case = make_case(1, ties=False)
+    table = table_of(tmp_path, *case)
+    expected = judge(*repeated(*case, next(image_weights(table.truth))))[0][place]
+    assert defined_mean(resample_classes(table, draws=1, size=size)[0]) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(("classes", "expected"), [(1, (20 / 19) ** 0.5), (20, (0.64 / 0.36) ** 0.5)])

@@ -4,15 +4,19 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 import detlab
-from detlab.ablation import runner
+from detlab.ablation import design
 from detlab.ablation.arms import data_reader, plan_arm, refuse_incomparable
 from detlab.ablation.study import Study, read_study
 from detlab.ablation.study_folder import StudyState
+from detlab.cfg.loss import Loss
 from detlab.cli.main import main
 from detlab.data.demo import write_shapes
+from detlab.data.readers import read_data
 from detlab.training.results import read_result
+from detlab.training.validation_loss import validation_loss
 from detlab.utils.errors import DetlabError
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -31,6 +35,16 @@ def test_a_study_scores_the_final_weights_of_ordinary_runs(finished, tmp_path):
     alone = detlab.train(config=folder / "config.yaml", out=tmp_path)
     assert alone.weights.read_bytes() == (folder / "last.safetensors").read_bytes()
     assert (finished.arms[2].runs[1].seed, finished.arms[2].runs[1].AP) == (1, alone.metrics["AP"])
+
+
+def test_a_study_gives_the_validation_loss_of_its_final_weights(finished, small):
+    model = detlab.load(finished.report.parent / "runs/silu/seed0/last.safetensors")
+    images = read_data(small["data"]).splits["val"]
+    stored = json.loads((finished.report.parent / "runs/silu/seed0/validation_loss.json").read_text())["by_image"]
+    assert validation_loss(model, images, Loss(), 64, torch.device("cpu")) == pytest.approx(sum(stored) / 12, rel=1e-4)
+    low, high = (loss := finished.arms[1].loss).interval
+    assert low < loss.mean - finished.arms[0].loss.mean < high
+    assert "one learning rate" not in finished.conditions
 
 
 def test_pairing_is_verified(finished):
@@ -76,6 +90,7 @@ def test_more_seeds_and_arms_leave_finished_runs_alone(finished, moved):
     ("changes", "message"),
     [
         ({"epochs": 3}, "epochs was 2 and is now 3"),
+        ({"tune_lr": True}, "began with tune_lr: False"),
         ({"threads": 2}, "runs with threads=1"),
         ({"arms": {"silu": {"act": "tanh"}, "new": {"act": "elu"}}}, "act was None and is now tanh"),
         ({"arms": {"new": {}, "newer": {"act": "elu"}}}, "holds another study"),
@@ -103,6 +118,9 @@ def test_changed_labels_are_refused(small, moved, tmp_path):
         ({"arms": {"a": {"epochs": 2}, "b": {"steps": 4}}}, "are the same model"),
         ({"acts": ["silu", "hardswsh"]}, "Arm 'hardswsh': .*Did you mean 'hardswish'"),
         ({"acts": ["silu", "nek=relu"]}, "Arm 'nek=relu': .*matches nothing"),
+        ({"axes": {"lr": [0.01, 0.1]}, "tune_lr": True}, "cannot differ in it alone"),
+        ({"acts": ["silu", "relu"], "budget": "30"}, "Give it a unit"),
+        ({"acts": ["silu", "relu"], "budget": "1h", "executor": "slurm"}, "Give --seeds"),
         ({"acts": ["silu", "relu"], "jobs": 0}, "--jobs is 0"),
         ({"acts": ["silu", "relu"], "detach": True}, "needs --executor slurm"),
     ],
@@ -168,6 +186,8 @@ def test_the_demo_ends_with_the_path_of_its_report(tmp_path, monkeypatch, capsys
     assert all(name in printed for name in ("silu", "leaky_relu", "hardswish"))
     assert printed.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
     assert (tmp_path / "report.html").is_file()
+    assert printed.split()[0] == "Use"
+    assert not (tmp_path / "tuning").exists()
 
 
 def test_a_study_without_validation_boxes_is_refused_before_it_trains(small):
@@ -258,9 +278,9 @@ def test_all_arms_compile_and_decode_as_the_first_does(tiny, monkeypatch):
         chosen = {"compile": True, "decoder": "gpu"} if name == "silu" else {}
         return replace(plan, settings=plan.settings.model_copy(update=chosen))
 
-    real = runner.plan_arm
-    monkeypatch.setattr(runner, "plan_arm", plan_arm)
+    real = design.plan_arm
+    monkeypatch.setattr(design, "plan_arm", plan_arm)
     for given, compiles in ({}, True), ({"compile": False}, False):
         study = Study(acts=["silu", "relu"], settings=tiny | given)
-        relu = runner._Runner(study, StudyState(), None, False).plan_arms()["relu"].settings
+        relu = design.Design(study, StudyState()).plans["relu"].settings
         assert (relu.compile, relu.decoder) == (compiles, "gpu")

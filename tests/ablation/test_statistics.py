@@ -4,10 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from scipy.stats import ttest_1samp
+from scipy.stats import multivariate_t, ttest_1samp, ttest_ind
 
-from benchmarks.interval_coverage import DETECTOR_WORLDS, WORLDS, Additive, simulate
-from detlab.ablation.statistics import Difference, SampleSize, advice
+from benchmarks.interval_coverage import (
+    ARM_WORLDS,
+    BUDGET_WORLDS,
+    DETECTOR_WORLDS,
+    WORLDS,
+    Additive,
+    simulate,
+    simulate_arms,
+    simulate_budget,
+)
+from detlab.ablation.quantiles import dunnett
+from detlab.ablation.statistics import Difference, Family, SampleSize, advice, is_settled
 
 MARGIN = 0.005
 
@@ -23,8 +33,6 @@ def test_intervals_cover_and_verdicts_are_seldom_false(name):
     for outcome in simulate(WORLDS[name], 1500).values():
         assert outcome.coverage >= 0.93
         assert outcome.false_verdicts <= 0.06
-        if name in ("seeds alone", "seeds, and negligible images"):
-            assert outcome.width <= 1.3
 
 
 def test_on_simulated_detectors_it_covers_where_the_t_interval_does_not():
@@ -32,21 +40,41 @@ def test_on_simulated_detectors_it_covers_where_the_t_interval_does_not():
     assert outcome.coverage >= 0.9 > outcome.t_coverage
 
 
-def test_correction_keeps_the_error_rate_of_a_whole_study():
-    random, world, wrong = np.random.default_rng(0), Additive(0.01, 0.002, images=20), []
-    for _ in range(600):
-        baseline, *arms = (world.study(random, 5) for _ in range(5))
-        found = [Difference.over_seeds_and_images(ap - baseline[0], draws - baseline[1], 20) for ap, draws in arms]
-        wrong.append([any(arm.verdict(0, count) != "undecided" for arm in found) for count in (len(arms), 1)])
-    corrected, uncorrected = np.mean(wrong, axis=0)
-    assert corrected <= 0.06 < uncorrected
+@pytest.mark.parametrize("name", [name for name in ARM_WORLDS if "three times" not in name])
+def test_three_arms_of_three_seeds_are_covered_and_narrower_than_by_paired_t(name):
+    coverage, narrower = simulate_arms(ARM_WORLDS[name](3), 3, 50_000)
+    assert coverage >= 0.93
+    assert narrower >= (1.8 if name == "equal noise" else 1.1)
 
 
-def test_without_image_noise_it_is_the_paired_t_interval():
-    deltas = np.array([0.01, 0.03, 0.016, -0.002])
-    found = Difference.over_seeds_and_images(deltas, np.tile(deltas[:, None], 50), 100)
-    assert found.interval() == pytest.approx(tuple(ttest_1samp(deltas, 0).confidence_interval(0.95)))
-    assert found.interval(5) == pytest.approx(tuple(ttest_1samp(deltas, 0).confidence_interval(0.99)))
+@pytest.mark.parametrize("name", BUDGET_WORLDS)
+@pytest.mark.slow
+def test_a_budget_holds_the_error_rate_over_all_its_looks(name):
+    assert simulate_budget(BUDGET_WORLDS[name], (24, 48, 96), 4000)[0] >= 0.94
+    assert simulate_budget(BUDGET_WORLDS[name], (96,), 2000, corrected=False)[0] < 0.92
+
+
+@pytest.mark.parametrize(("freedom", "comparisons", "sides"), [(6, 2, 2), (2, 3, 1), (40, 5, 2)])
+def test_dunnetts_quantile_is_that_of_the_multivariate_t(freedom, comparisons, sides):
+    limits = np.full(comparisons, dunnett(freedom, comparisons, 0.05, sides))
+    joint = multivariate_t(shape=(1 + np.eye(comparisons)) / 2, df=freedom, seed=0)
+    assert joint.cdf(limits, lower_limit=-limits if sides == 2 else None) == pytest.approx(0.95, abs=0.001)
+
+
+def test_two_arms_get_the_two_sample_t_interval_or_the_paired_one_if_their_seeds_pair():
+    scores, draws = np.array([[0.51, 0.53, 0.516, 0.498], [0.5, 0.49, 0.507, 0.512]]), np.zeros((4, 50))
+    found = Difference.over_seeds_and_images(scores, draws, 100)
+    assert found.interval() == pytest.approx(tuple(ttest_ind(*scores).confidence_interval(0.95)))
+    found = Difference.over_seeds_and_images(scores + np.array([0, 0.3, -0.3, 0.1]), draws, 100)
+    assert found.interval() == pytest.approx(tuple(ttest_1samp(scores[0] - scores[1], 0).confidence_interval(0.95)))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "settled"),
+    [(0.001, 0.1, True), (-0.1, -0.006, True), (-0.004, 0.004, True), (-0.1, -0.001, False), (-0.004, 0.1, False)],
+)
+def test_an_arm_is_open_until_it_has_a_verdict_and_a_side_of_the_margin(low, high, settled):
+    assert is_settled(low, high, MARGIN) == settled
 
 
 def test_the_three_variances_are_told_apart():
@@ -81,6 +109,7 @@ def test_advice_names_what_is_short(undecided, words):
 
 @given(st.floats(-0.02, 0.02), st.tuples(*[st.floats(0, 0.02)] * 3), st.integers(2, 6), st.integers(1, 5))
 def test_a_plan_settles_it_and_is_the_least_that_does(delta, noises, seeds, comparisons):
+    comparisons = Family(comparisons)
     found = difference(delta, seed=noises[0], interaction=noises[1], image=noises[2], seeds=seeds)
     assume(found.verdict(MARGIN, comparisons) == "undecided")
     for plan in found.plans(MARGIN, comparisons):

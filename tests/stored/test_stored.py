@@ -34,9 +34,7 @@ def test_a_study_keeps_its_runs_and_takes_another_seed():
     stored = json.loads(Path("study/summary.json").read_text())["arms"]
     aps = [[run["AP"] for run in arm["runs"]] for arm in stored]
     assert min(map(min, aps)) > 0
-    assert [arm.interval and list(arm.interval) for arm in detlab.ablate(out="study").arms] == [
-        arm["interval"] for arm in stored
-    ]
+    assert [arm.delta for arm in detlab.ablate(out="study").arms] == pytest.approx([arm["delta"] for arm in stored])
     extended = detlab.ablate(out="study", seeds=3, jobs=1)
     assert [[run.AP for run in arm.runs[:2]] for arm in extended.arms] == aps
     assert all(len(arm.runs) == 3 for arm in extended.arms)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from detlab.ablation.comparison import Outcome
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.report.tables import breakdown
 from detlab.ablation.summary import StudyResult
@@ -80,10 +81,11 @@ def _save(path: Path, height: float, names: Sequence[str], draw: Callable[["Figu
 
 
 def _score_panels(result: StudyResult, drawing: "Figure", width_ratios: tuple[int, int]) -> tuple["Axes", "Axes"]:
-    """Make two panels with the same rows: one for scores, and one for their differences from the baseline."""
+    """Make two panels with the same rows: one for scores, and one for their differences."""
     scores, differences = drawing.subplots(1, 2, sharey=True, width_ratios=width_ratios)
     differences.axvline(0, color=BASELINE_INK, linewidth=0.8)
-    differences.set(xlabel=f"Difference from {shorten(result.baseline, 20)} (points)")
+    reference = "its reference" if result.has_references() else shorten(result.baseline, 20)
+    differences.set(xlabel=f"Difference from {reference} (points)")
     for axes in (scores, differences):
         axes.grid(axis="x")
         axes.spines.left.set_visible(False)
@@ -93,11 +95,11 @@ def _score_panels(result: StudyResult, drawing: "Figure", width_ratios: tuple[in
 
 def _differences(result: StudyResult, drawing: "Figure") -> None:
     scores, differences = _score_panels(result, drawing, width_ratios=(2, 3))
-    baseline = {run.seed: run.AP for run in result.arms[0].runs}
+    by_seed = {arm.name: {run.seed: run.AP for run in arm.runs} for arm in result.arms}
     differences.axvspan(-100 * result.margin, 100 * result.margin, color="0.9", linewidth=0)
     for row, arm in enumerate(result.arms):
         ink = _style(row)["color"]
-        runs = np.array([(run.AP, baseline[run.seed]) for run in arm.runs], float) * 100
+        runs = np.array([(run.AP, by_seed[arm.reference or arm.name].get(run.seed)) for run in arm.runs], float) * 100
         seeds: dict[str, Any] = {"color": ink, "alpha": 0.45, "markeredgewidth": 0}
         scores.plot(runs[:, 0], [row] * len(runs), "o", **seeds)
         if arm.AP is not None:
@@ -128,24 +130,28 @@ def _learning(result: StudyResult, drawing: "Figure") -> None:
     _legend(drawing, _arm_names(result))
 
 
-def _shown_parts(result: StudyResult) -> list[tuple[str, list[float | None]]]:
+def _shown_parts(result: StudyResult) -> list[tuple[str, list[Outcome | None]]]:
     """The sizes and classes, or those of them in which the arms differ most."""
     classes = dict.fromkeys(name for arm in result.arms for run in arm.runs for name in run.per_class)
     shown = {name: legible(name, label) for label, name in enumerate(classes)}
-    parts = [(shown.get(label, label), means) for label, means in breakdown(result)]
-    spreads = [np.ptp([mean for mean in means if mean is not None]) for _, means in parts]
+    parts = [(shown.get(label, label), outcomes) for label, outcomes in breakdown(result)]
+    spreads = [np.ptp([each.mean for each in outcomes if each]) for _, outcomes in parts]
     return [parts[index] for index in sorted(np.argsort(spreads, kind="stable")[-MOST_PARTS:])]
 
 
 def _breakdown(result: StudyResult, drawing: "Figure") -> None:
     labels, rows = zip(*_shown_parts(result), strict=True)
-    means, places = 100 * np.array(rows, float), np.arange(len(labels))
+    places = np.arange(len(labels))
     scores, differences = _score_panels(result, drawing, width_ratios=(1, 1))
     for index, shift in enumerate(np.linspace(-0.27, 0.27, len(result.arms))):
         style: dict[str, Any] = _style(index) | {"linestyle": ""}
-        scores.plot(means[:, index], places + shift, **style)
+        found = [row[index] for row in rows]
+        figures = [(each.mean, each.delta, *(each.interval or (None, None))) if each else (None,) * 4 for each in found]
+        means, deltas, lows, highs = 100 * np.array(figures, float).T
+        scores.plot(means, places + shift, **style)
         if index:
-            differences.plot(means[:, index] - means[:, 0], places + shift, **style)
+            differences.plot(deltas, places + shift, **style)
+            differences.hlines(places + shift, lows, highs, style["color"], linewidth=0.9)
     scores.set_yticks(places, list(map(shorten, labels)))
     scores.set(ylim=(len(labels) - 0.5, -0.5), xlabel="AP50-95")
     for axes in (scores, differences):

@@ -59,5 +59,5 @@ def _repeating(study: Study, result: StudyResult, plans: Mapping[str, Plan]) -> 
         settings["steps"] = decided.steps
     if "batch" in settings:
         settings["batch"] = decided.batch
-    seeds = [run.seed for run in result.arms[0].runs]
+    seeds = [run.seed for run in max((arm.runs for arm in result.arms), key=len)]
     return study.model_dump(mode="json", exclude_defaults=True) | {"settings": settings, "seeds": seeds}

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from detlab.ablation.comparison import Arm
+from detlab.ablation.comparison import Arm, Effect, Outcome
 from detlab.ablation.costs import Latency
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.report.formats import Table
 from detlab.ablation.summary import NEARLY, ArmDetails, StudyResult
 
-SIZES = {"APs": "small", "APm": "medium", "APl": "large"}
 MISSING = "\N{EN DASH}"
 
 
@@ -21,18 +20,47 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
             ["Arm", *headers], [[arm.name, *cells(arm, result.details[arm.name])] for arm in result.arms], left
         )
 
-    seeds = [f"Seed {run.seed}" for run in result.arms[0].runs]
+    seeds = sorted({run.seed or 0 for arm in result.arms for run in arm.runs})
     shares = ["Dead channels", "Zero outputs", "Negative inputs", "Saturated"]
-    parts = [[label, *map(_points, means)] for label, means in breakdown(result)]
     onnx = ["mAP50-95, fp32", "mAP50-95, INT8", "Change", "Latency, fp32 (ms)", "Latency, INT8 (ms)"]
+    compared = ["Difference", "95% interval"]
+    against = ["Against"] if result.has_references() else []
+
+    def results(arm: Arm, details: ArmDetails) -> list[str]:
+        ap50 = _mean([run.metrics.get("AP50") for run in arm.runs])
+        figures = [_points(arm.AP), *_compared(arm), _points(ap50), f"{details.cost.latency.median:.2f}"]
+        return [*([arm.reference or ""] if against else []), arm.verdict, *figures]
+
+    def by_seed(arm: Arm, details: ArmDetails) -> list[str]:
+        cells = {run.seed: "diverged" if run.AP is None else _points(run.AP) for run in arm.runs}
+        return [cells.get(seed, "") for seed in seeds]
+
+    parts = [
+        [label, arm.name, outcome.verdict, _points(outcome.mean), *_compared(outcome)]
+        for label, outcomes in breakdown(result)
+        for arm, outcome in zip(result.arms, outcomes, strict=True)
+        if outcome
+    ]
+    trials = [
+        [name, ", ".join(f"{rate:g}: {_points(ap)}" for rate, ap in details.trials.items()), f"{details.lr:g}"]
+        for name, details in result.details.items()
+        if details.trials
+    ]
+    effects = [[each.level, each.reference, each.verdict, *_compared(each)] for each in result.effects]
+    optional = {
+        "data": _data_table(result),
+        "effects": Table(["Level", "Against", "Verdict", *compared], effects, left=3),
+        "loss": _loss_table(result),
+        "tuning": Table(["Arm", "mAP50-95 by learning rate", "Chosen"], trials, left=2),
+    }
     return {
-        **({"data": data} if (data := _data_table(result)).rows else {}),
+        **{name: table for name, table in optional.items() if table.rows},
         **({"int8": by_arm(onnx, _onnx)} if result.int8 else {}),
         "results": by_arm(
-            ["Verdict", "mAP50-95", "Difference", "95% interval", "mAP50", "Latency (ms)"], _results, left=2
+            [*against, "Verdict", "mAP50-95", *compared, "mAP50", "Latency (ms)"], results, left=2 + len(against)
         ),
-        "seeds": by_arm(seeds, lambda arm, _: ["diverged" if run.AP is None else _points(run.AP) for run in arm.runs]),
-        "breakdown": Table(["Objects", *result.details], parts),
+        "seeds": by_arm([f"Seed {seed}" for seed in seeds], by_seed),
+        "breakdown": Table(["Objects", "Arm", "Verdict", "AP50-95", *compared], parts, left=3),
         "learning": by_arm(
             ["Steps", "Epochs to the baseline's mAP50-95", f"To {NEARLY:.0%} of it", "Skipped steps"], _learning
         ),
@@ -48,6 +76,7 @@ def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
     for arm in result.arms:
         cost, (low, high) = result.details[arm.name].cost, arm.interval or (None, None)
         row = {"arm": arm.name, "verdict": arm.verdict, "AP": arm.AP, "delta": arm.delta, "low": low, "high": high}
+        row |= {"reference": arm.reference, "bound": arm.bound, "loss": arm.loss and arm.loss.mean}
         if result.int8:
             row["onnx_AP"], row["int8_AP"] = _onnx_means(arm, result.details[arm.name])
         for key, value in vars(cost).items():
@@ -66,16 +95,23 @@ def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
     return {"results": arms, "runs": runs, "layers": layers}
 
 
-def breakdown(result: StudyResult) -> list[tuple[str, list[float | None]]]:
-    """Each arm's mean AP for each size and class that the validation set has."""
+def breakdown(result: StudyResult) -> list[tuple[str, list[Outcome | None]]]:
+    """Return each arm's outcome for each size and class that the validation set has."""
+    sizes = dict.fromkeys(size for arm in result.arms for size in arm.sizes)
+    classes = dict.fromkeys(name for arm in result.arms for name in arm.classes)
+    rows = [(f"Size: {size}", [arm.sizes.get(size) for arm in result.arms]) for size in sizes]
+    return rows + [(name, [arm.classes.get(name) for arm in result.arms]) for name in classes]
 
-    def means(kind: str, key: str) -> list[float | None]:
-        return [_mean([getattr(run, kind).get(key) for run in arm.runs]) for arm in result.arms]
 
-    classes = dict.fromkeys(name for arm in result.arms for run in arm.runs for name in run.per_class)
-    rows = [(f"Size: {size}", means("metrics", key)) for key, size in SIZES.items()]
-    rows += [(name, means("per_class", name)) for name in classes]
-    return [(label, row) for label, row in rows if any(mean is not None for mean in row)]
+def _loss_table(result: StudyResult) -> Table:
+    """Tabulate the validation loss. Its words are not those of a verdict, which is about mAP."""
+    words = {"better": "lower", "worse": "higher", "equivalent": "the same"}
+    rows = [
+        [arm.name, words.get(loss.verdict, loss.verdict), f"{loss.mean:.3f}", *_compared(loss, unit=1, digits=3)]
+        for arm in result.arms
+        if (loss := arm.loss)
+    ]
+    return Table(["Arm", "Its loss is", "Validation loss", "Difference", "95% interval"], rows if rows[1:] else [], 2)
 
 
 def _data_table(result: StudyResult) -> Table:
@@ -88,11 +124,9 @@ def _data_table(result: StudyResult) -> Table:
     return Table(["Found in the data", *counts], rows)
 
 
-def _results(arm: Arm, details: ArmDetails) -> list[str]:
-    delta = "" if arm.verdict == "baseline" else _signed(arm.delta)
-    interval = " to ".join(map(_signed, arm.interval or ()))
-    ap50 = _mean([run.metrics.get("AP50") for run in arm.runs])
-    return [arm.verdict, _points(arm.AP), delta, interval, _points(ap50), f"{details.cost.latency.median:.2f}"]
+def _compared(found: Arm | Outcome | Effect, unit: int = 100, digits: int = 2) -> list[str]:
+    delta = "" if found.verdict == "baseline" else _signed(found.delta, unit, digits)
+    return [delta, " to ".join(_signed(end, unit, digits) for end in found.interval or ())]
 
 
 def _learning(arm: Arm, details: ArmDetails) -> list[str]:
@@ -151,5 +185,5 @@ def _points(fraction: float | None) -> str:
     return MISSING if fraction is None else f"{100 * fraction:.1f}"
 
 
-def _signed(fraction: float | None) -> str:
-    return MISSING if fraction is None else f"{100 * fraction:+.2f}".replace("-", "−")
+def _signed(fraction: float | None, unit: int = 100, digits: int = 2) -> str:
+    return MISSING if fraction is None else f"{unit * fraction:+.{digits}f}".replace("-", "−")

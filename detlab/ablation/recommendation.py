@@ -1,0 +1,78 @@
+"""Which arm to use: the cheapest that is shown to lose no more than the margin."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from detlab.ablation.comparison import Arm, Comparison
+from detlab.ablation.costs import Costs
+from detlab.training.plan import Plan
+
+SAME_COST = 1.02  # costs within this ratio cannot be told apart
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    arm: str | None  # None if the baseline diverged
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Use {self.arm}. {self.reason}" if self.arm else self.reason
+
+
+def arm_costs(plans: Mapping[str, Plan], costs: Costs) -> dict[str, float]:
+    """Return what each arm costs in use, which is its latency. Arms with the same network get the same figure."""
+    by_network: dict[tuple[str, int], float] = {}
+    return {
+        name: by_network.setdefault((plan.identity["network"], plan.settings.imgsz), costs.arms[name].latency.median)
+        for name, plan in plans.items()
+    }
+
+
+def recommend(comparison: Comparison, costs: Mapping[str, float]) -> Recommendation:
+    """Choose among the arms that lose no more than the margin, both to their reference and to the baseline.
+
+    Of those that cost the same, the one that is sure of the most wins. The baseline is passed over once an arm is
+    better and may be so by more than the margin.
+    """
+    (baseline, *others), margin = comparison.arms, comparison.margin
+    if baseline.AP is None:
+        return Recommendation(None, f"No arm can be recommended, since the baseline, {baseline.name}, diverged.")
+    gains = {baseline.name: 0.0}  # the least that each arm gains on the baseline, by way of its references
+    for arm in others:
+        if arm.bound is not None and arm.reference in gains:
+            gains[arm.name] = gains[arm.reference] + arm.bound
+    bounded = [arm for arm in others if arm.name in gains]
+    safe = [arm for arm in bounded if min(arm.bound or 0, gains[arm.name]) >= -margin]
+    better = [arm for arm in safe if arm.verdict == "better" and gains[arm.name] > 0]
+    if not any(arm.interval and arm.interval[1] > margin for arm in better):
+        safe.insert(0, baseline)
+    least = min(costs[arm.name] for arm in safe)
+    chosen = max((arm for arm in safe if costs[arm.name] <= SAME_COST * least), key=lambda arm: gains[arm.name])
+
+    def trade(arm: Arm) -> str:
+        accuracy = _accuracy(gains[arm.name])
+        if arm.reference != baseline.name:  # so that another factor's gain is not taken for its own
+            accuracy += f" (against {arm.reference}, it {_accuracy(arm.bound or 0)})"
+        return f"{arm.name} {accuracy}, and is {_speed(costs[baseline.name] / costs[arm.name])}"
+
+    clauses, opening = [] if chosen is baseline else [chosen], ""
+    if cheaper := [arm for arm in bounded if SAME_COST * costs[arm.name] < costs[chosen.name]]:
+        clauses.append(max(cheaper, key=lambda arm: gains[arm.name]))
+    if dearer := [arm for arm in better if gains[arm.name] > gains[chosen.name]]:
+        clauses.append(max(dearer, key=lambda arm: gains[arm.name]))
+    if chosen is baseline:
+        opening = f"No arm is shown to be faster and to lose at most {100 * margin:g} points of mAP50-95."
+    trades = f"Against {baseline.name}, {'; '.join(map(trade, clauses))}." if clauses else ""
+    return Recommendation(chosen.name, f"{opening} {trades}".strip())
+
+
+def _accuracy(gain: float) -> str:
+    points = abs(math.floor(round(1000 * gain, 6))) / 10  # rounded to the safe side
+    return f"{'gains at least' if gain > 0 else 'costs at most'} {points:.1f} points"
+
+
+def _speed(ratio: float) -> str:
+    if (times := max(ratio, 1 / ratio)) <= SAME_COST:
+        return "as fast"
+    return f"{times:.{2 if times < 1.2 else 1}f}× {'faster' if ratio > 1 else 'slower'}"
