@@ -24,7 +24,8 @@ def dunnett(freedom: float, comparisons: int, error: float, sides: int = 2) -> f
     most = bonferroni(freedom, comparisons, error, sides)
     if comparisons == 1:
         return most
-    logs = np.linspace(*np.log(2 * gammaincinv(freedom / 2, [TAIL, 1 - TAIL]) / freedom) / 2, SCALES)
+    lowest, highest = np.log(2 * gammaincinv(freedom / 2, [TAIL, 1 - TAIL]) / freedom) / 2
+    logs = np.linspace(lowest, highest, SCALES)
     weights = np.exp(freedom * (logs - np.expm1(2 * logs) / 2))
 
     def excess_error(quantile: float) -> float:

@@ -45,6 +45,7 @@ def recommend(comparison: Comparison, costs: Mapping[str, float]) -> Recommendat
     bounded = [arm for arm in others if arm.name in gains]
     safe = [arm for arm in bounded if min(arm.bound or 0, gains[arm.name]) >= -margin]
     better = [arm for arm in safe if arm.verdict == "better" and gains[arm.name] > 0]
+    safe = [arm for arm in safe if arm in better or SAME_COST * costs[arm.name] < costs[baseline.name]]
     if not any(arm.interval and arm.interval[1] > margin for arm in better):
         safe.insert(0, baseline)
     least = min(costs[arm.name] for arm in safe)
@@ -56,15 +57,15 @@ def recommend(comparison: Comparison, costs: Mapping[str, float]) -> Recommendat
             accuracy += f" (against {arm.reference}, it {_accuracy(arm.bound or 0)})"
         return f"{arm.name} {accuracy}, and is {_speed(costs[baseline.name] / costs[arm.name])}"
 
-    clauses, opening = [] if chosen is baseline else [chosen], ""
-    if cheaper := [arm for arm in bounded if SAME_COST * costs[arm.name] < costs[chosen.name]]:
-        clauses.append(max(cheaper, key=lambda arm: gains[arm.name]))
-    if dearer := [arm for arm in better if gains[arm.name] > gains[chosen.name]]:
-        clauses.append(max(dearer, key=lambda arm: gains[arm.name]))
-    if chosen is baseline:
-        opening = f"No arm is shown to be faster and to lose at most {100 * margin:g} points of mAP50-95."
-    trades = f"Against {baseline.name}, {'; '.join(map(trade, clauses))}." if clauses else ""
-    return Recommendation(chosen.name, f"{opening} {trades}".strip())
+    cheaper = [arm for arm in bounded if SAME_COST * costs[arm.name] < costs[chosen.name]]
+    surer = [arm for arm in better if gains[arm.name] > gains[chosen.name]]
+    rivals = [max(arms, key=lambda arm: gains[arm.name]) for arms in (cheaper, surer) if arms]
+    if chosen is not baseline:
+        return Recommendation(chosen.name, f"Against {baseline.name}, {'; '.join(map(trade, [chosen, *rivals]))}.")
+    reason = f"No arm is shown to be faster and to lose at most {100 * margin:g} points of mAP50-95."
+    if bounded:
+        reason += f" Against it, {'; '.join(map(trade, rivals or [max(bounded, key=lambda arm: gains[arm.name])]))}."
+    return Recommendation(baseline.name, reason)
 
 
 def _accuracy(gain: float) -> str:

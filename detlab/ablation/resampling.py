@@ -52,7 +52,7 @@ def inflation_factor(truth: GroundTruth, objects: NDArray[np.bool_] | None = Non
 
     def shares(weights: NDArray[np.int64]) -> NDArray[np.float64]:
         totals = np.bincount(labels, weights[images])
-        return weights[images] / np.maximum(totals, 1)[labels] / max(np.count_nonzero(totals), 1)
+        return weights[images] / np.maximum(totals, 1)[labels] / np.maximum(np.count_nonzero(totals), 1)
 
     own = shares(np.ones(len(truth.image_ids), np.int64))
     sums, squares = np.zeros_like(own), 0.0

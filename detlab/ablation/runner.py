@@ -179,6 +179,7 @@ class _Runner(ExitStack):
             self._execute(runs)
             if fresh:
                 state.run_seconds = (time.time() - began) / math.ceil(len(fresh) / workers)
+                write_json(self.folder / STATE, state)
             arms = sample_runs(self.sampler, runs)
             look = compare_arms(arms, self.sampler, self.study.margin, references, budgets=1, early=True)
             if not (unsettled := open_arms(look, design.seeds)):
@@ -186,9 +187,11 @@ class _Runner(ExitStack):
                 return runs
             needed = {name: counts[name] for name in counts if name in {*unsettled, *map(references.get, unsettled)}}
             slowest = max((result.seconds for run in runs if (result := read_result(run.folder))), default=1)
-            turns = (deadline - REPORT_SECONDS - time.time()) / (state.run_seconds or slowest)
-            if not (raised := next_round(needed, workers, turns)):
-                log.info(f"The budget has no room for another seed. Still open: {', '.join(sorted(unsettled))}.")
+            left = deadline - REPORT_SECONDS - time.time()
+            raised = next_round(needed, workers, left / (state.run_seconds or slowest))
+            rest = f"{format_duration(left)} of the budget left" if raised else "no time for another seed"
+            log.info(f"Still open, with {rest}: {', '.join(sorted(unsettled))}.")
+            if not raised:
                 return runs
             counts |= raised
 

@@ -2,8 +2,11 @@
 
 import copy
 from contextlib import closing
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from detlab.cfg.loss import Loss
 from detlab.cfg.settings import Augment
@@ -11,8 +14,8 @@ from detlab.data.dataset import Dataset, spread_sample
 from detlab.data.loader import Loader
 from detlab.models.detector import Detector
 from detlab.models.losses.targets import Targets
-from detlab.training.objective import DetectionObjective
 
+BATCH = 8
 PLAIN = Augment.parse(
     dict.fromkeys(("mosaic", "scale", "translate", "flip_horizontal", "hue", "saturation", "value"), 0)
 )
@@ -32,12 +35,21 @@ def image_losses(
 ) -> list[float]:
     """Return each image's loss, in an order that depends on the dataset alone. The model must not be fused.
 
-    A loss is normalised by its batch's objects, so the images go one by one. With several ranks, all must call this.
+    A loss is normalised by its batch's objects, so each image's is taken alone. With several ranks, all must call this.
     """
     images = spread_sample(dataset, most or len(dataset))
-    objective = DetectionObjective(copy.deepcopy(model).to(device).eval(), settings)
-    progress = torch.ones((), device=device)
-    with closing(Loader(images, PLAIN, batch=1, imgsz=imgsz, seed=0, device=device, workers=1)) as loader:
-        batches = (loader.batch(step, imgsz, mosaic=False) for step in range(loader.batches))
-        losses = [objective(image, Targets.from_rows(rows), progress).sum() for image, rows in batches]
-    return torch.stack(losses).tolist()
+    model, batch = copy.deepcopy(model).to(device).eval(), min(BATCH, len(images))
+    loss, progress, losses = model.head.loss(settings), torch.ones((), device=device), []
+    with closing(Loader(images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=device, workers=1)) as loader:
+        for step in range(loader.batches):
+            pixels, rows = loader.batch(step, imgsz, mosaic=False)
+            predictions = model(pixels)
+            losses += [loss(*_one_image(predictions, rows, image), progress).sum() for image in range(batch)]
+    return torch.stack(losses[: len(images)]).tolist()  # the last batch is filled up from the first
+
+
+def _one_image(predictions: Any, rows: Tensor, image: int) -> tuple[Any, Targets]:
+    """Cut an image out of a batch. Predictions are [B, A, ...], and what all images share has fewer dimensions."""
+    own = torch.cat([rows[rows[:, 0] == image], rows.new_zeros(1, 6)])  # a row of padding, as there may be no box
+    own[:, 0] = 0
+    return tree_map_only(Tensor, lambda x: x[image, None] if x.dim() > 2 else x, predictions), Targets.from_rows(own)

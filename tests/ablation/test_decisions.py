@@ -14,6 +14,7 @@ from detlab.ablation.comparison import Arm, Comparison, RunScores
 from detlab.ablation.recommendation import recommend
 from detlab.ablation.study import Study
 from detlab.ablation.tuning import MOST_TRIALS, best_rate, next_trials
+from detlab.data.demo import write_shapes
 from detlab.training.results import read_result
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -35,7 +36,8 @@ def comparison(*arms, seeds=3):
         ([("relu", -1.04, 1), ("elu", -0.2, 1)], [10, 12], "relu", "relu costs at most 1.1 points, and is 1.4× faster"),
         ([("relu", -2, 1), ("elu", -0.2, 1)], [10, 12], "elu", "relu costs at most 2.0 points"),
         ([("relu", -2, 1)], [10], "silu", "No arm is shown to be faster and to lose at most 1.5 points"),
-        ([("mish", -1, 1), ("twin", -1, 1)], [20, 13.9], "silu", "No arm"),
+        ([("mish", -1, 1), ("twin", -1, 1)], [20, 13.9], "silu", "costs at most 1.0 points"),
+        ([("mish", 2, 4), ("elu", -1, 1)], [21, 15], "mish", "mish gains"),
         ([("mish", 2, 4)], [21], "mish", "mish gains at least 2.0 points, and is 1.5× slower"),
         ([("mish", 0.1, 1)], [21], "silu", "mish gains at least 0.1 points"),
         ([("slow", -9, -7), ("relu slow", -1, 1, "slow")], [14, 10], "silu", "relu slow costs at most 10.0 points"),
@@ -116,6 +118,18 @@ def test_arms_that_change_their_weights_activation_share_a_first_stage_and_swap(
 
     direct = detlab.ablate(acts=["silu", "relu"], seeds=1, jobs=1, route="direct", out=tmp_path / "direct", **options)
     assert "were trained with silu" in direct.conclusion and not direct.details["relu"].swapped
+
+
+@pytest.mark.slow
+def test_a_swap_keeps_the_split_that_was_made_for_its_study(finished, small, tmp_path):
+    data = write_shapes(tmp_path / "flat", train=20, val=0, size=64, seed=1)
+    data.write_text("train: images/train\nnames: [disc, block, wedge]\n")
+    for kind in ("images", "labels"):
+        (data.parent / kind / "val").rmdir()
+    options = small | {"weights": finished.report.parent / "runs/silu/seed0/last.safetensors", "data": data}
+    detlab.ablate(acts=["silu", "relu"], seeds=1, jobs=1, out=tmp_path / "study", **options)
+    silu, relu = (json.loads((tmp_path / f"study/runs/{arm}/seed0/split.json").read_text()) for arm in ("silu", "relu"))
+    assert silu == relu
 
 
 @pytest.mark.slow

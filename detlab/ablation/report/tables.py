@@ -76,7 +76,7 @@ def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
     for arm in result.arms:
         cost, (low, high) = result.details[arm.name].cost, arm.interval or (None, None)
         row = {"arm": arm.name, "verdict": arm.verdict, "AP": arm.AP, "delta": arm.delta, "low": low, "high": high}
-        row |= {"reference": arm.reference, "bound": arm.bound, "loss": arm.loss and arm.loss.mean}
+        row |= {"reference": arm.reference, "bound": arm.bound, "loss": arm.loss.mean if arm.loss else None}
         if result.int8:
             row["onnx_AP"], row["int8_AP"] = _onnx_means(arm, result.details[arm.name])
         for key, value in vars(cost).items():
