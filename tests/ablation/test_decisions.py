@@ -110,7 +110,7 @@ def test_arms_that_change_their_weights_activation_share_a_first_stage_and_swap(
     [first] = tmp_path.glob("before-swap/*/seed*")
     steps = [read_result(run).steps for run in (tmp_path / "runs/silu/seed0", first, tmp_path / "runs/elu/seed0")]
     assert steps == [10, 6, 4]
-    assert set(detlab.load(tmp_path / "runs/elu/seed0/last.safetensors").site_activations().values()) == {"elu"}
+    assert set(detlab.load(tmp_path / "runs/relu/seed0/last.safetensors").site_activations().values()) == {"relu"}
     assert [path.name for path in (tmp_path / "tuning").iterdir()] == ["silu"]
     assert result.details["elu"].AP_curve.epochs[-1] == 5
     assert not [warning for warning in result.warnings if "pairing" in warning]
