@@ -62,7 +62,7 @@ def recommend(comparison: Comparison, costs: Mapping[str, float]) -> Recommendat
     rivals = [max(arms, key=lambda arm: gains[arm.name]) for arms in (cheaper, surer) if arms]
     if chosen is not baseline:
         return Recommendation(chosen.name, f"Against {baseline.name}, {'; '.join(map(trade, [chosen, *rivals]))}.")
-    reason = f"No arm is shown to be faster and to lose at most {100 * margin:g} points of mAP50-95."
+    reason = f"No arm is shown to be faster and to lose at most {100 * margin:g} points."
     if bounded:
         reason += f" Against it, {'; '.join(map(trade, rivals or [max(bounded, key=lambda arm: gains[arm.name])]))}."
     return Recommendation(baseline.name, reason)

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import closing
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -25,8 +26,7 @@ def validation_loss(
     model: Detector, dataset: Dataset, settings: Loss, imgsz: int, device: torch.device, most: int | None = None
 ) -> float:
     """Return the loss of an average image, with no augmentation. `most` limits it to a spread sample of the images."""
-    losses = image_losses(model, dataset, settings, imgsz, device, most)
-    return sum(losses) / len(losses)
+    return fmean(image_losses(model, dataset, settings, imgsz, device, most))
 
 
 @torch.no_grad()
@@ -35,17 +35,23 @@ def image_losses(
 ) -> list[float]:
     """Return each image's loss, in an order that depends on the dataset alone. The model must not be fused.
 
-    A loss is normalised by its batch's objects, so each image's is taken alone. With several ranks, all must call this.
+    An image weighs as much as it has boxes, as it does in a training batch; otherwise those with one box would rule
+    the mean. The weights average 1. With several ranks, all must call this.
     """
     images = spread_sample(dataset, most or len(dataset))
     model, batch = copy.deepcopy(model).to(device).eval(), min(BATCH, len(images))
-    loss, progress, losses = model.head.loss(settings), torch.ones((), device=device), []
+    loss, progress = model.head.loss(settings), torch.ones((), device=device)
+    losses, boxes = [], []
     with closing(Loader(images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=device, workers=1)) as loader:
         for step in range(loader.batches):
             pixels, rows = loader.batch(step, imgsz, mosaic=False)
             predictions = model(pixels)
-            losses += [loss(*_one_image(predictions, rows, image), progress).sum() for image in range(batch)]
-    return torch.stack(losses[: len(images)]).tolist()  # the last batch is filled up from the first
+            for image in range(min(batch, len(images) - step * batch)):  # the last batch is filled up from the first
+                own, targets = _one_image(predictions, rows, image)
+                losses.append(loss(own, targets, progress).sum())
+                boxes.append(max(len(targets.boxes) - 1, 1))
+    mean = fmean(boxes)
+    return [each * count / mean for each, count in zip(torch.stack(losses).tolist(), boxes, strict=True)]
 
 
 def _one_image(predictions: Any, rows: Tensor, image: int) -> tuple[Any, Targets]:

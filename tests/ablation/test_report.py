@@ -86,7 +86,7 @@ def test_a_study_in_which_everything_diverged_still_has_a_report(moved):
 
 def test_the_conclusion_groups_arms_by_verdict(finished):
     def arm(name, verdict, delta):
-        return replace(finished.arms[0], name=name, verdict=verdict, delta=delta, AP=0.5)
+        return replace(finished.arms[0], name=name, verdict=verdict, delta=delta, AP=0.5, reference="a")
 
     arms = arm("a", "baseline", 0), arm("b", "worse", -0.02), arm("c", "better", 0.011), arm("d", "worse", -0.1)
     expected = "Against a (50.0 mAP50-95): c (+1.1) is better; b (-2.0) and d (-10.0) are worse."

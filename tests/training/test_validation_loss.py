@@ -16,5 +16,5 @@ def test_each_image_counts_once_with_the_loss_that_it_has_alone(name, shapes, mo
     batched = image_losses(*given)
     monkeypatch.setattr("detlab.training.validation_loss.BATCH", 1)
     assert sorted(batched) == pytest.approx(sorted(image_losses(*given)), rel=1e-3)
-    assert validation_loss(*given, most=1) in [pytest.approx(loss, rel=1e-3) for loss in batched]
+    assert validation_loss(*given, most=5) == validation_loss(model, spread_sample(images, 5), *given[2:]) > 0
     assert model.training
