@@ -15,7 +15,7 @@ _HOMES = {
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
     "load": "detlab.api.networks",
-    "save": "detlab.api.library",
+    "save": "detlab.api.weights",
     "prepare": "detlab.api.library",
     "dataset": "detlab.api.datasets",
     "build_model": "detlab.models.catalogue",
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
     from detlab.api.datasets import dataset as dataset
     from detlab.api.exporting import export as export
     from detlab.api.library import prepare as prepare
-    from detlab.api.library import save as save
     from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor
     from detlab.api.prediction import predict as predict
     from detlab.api.swapping import swap as swap
     from detlab.api.training import train as train
     from detlab.api.validation import val as val
+    from detlab.api.weights import save as save
     from detlab.models.activations import register_activation as register_activation
     from detlab.models.blocks.registry import register_block as register_block
     from detlab.models.catalogue import build_model as build_model

@@ -93,12 +93,14 @@ def may_share_batches(*plans: Plan) -> bool:
             plan.identity[CONTENT["train"]],
             plan.settings.augment,
             plan.settings.batch,
+            plan.settings.tile,
+            plan.settings.balance,
             plan.phases,
             plan.settings.total_steps,
         )
         for plan in plans
     )
-    return all(other == first for other in others)
+    return all(other == first for other in others) and not any(plan.settings.patience for plan in plans)
 
 
 def are_alike(*plans: Plan) -> bool:

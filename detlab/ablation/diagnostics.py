@@ -1,6 +1,7 @@
 """What happens inside a trained network, layer by layer, on some validation images."""
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -43,8 +44,11 @@ def diagnose(model: Detector, plan: Plan) -> list[LayerDiagnostics]:
     """Measure each layer of a trained model. Every run of a study meets the same images, without augmentation."""
     imgsz, images = plan.settings.imgsz, spread_sample(plan.data.splits["val"], IMAGES)
     batch = min(BATCH, len(images), plan.settings.batch)
-    with closing(Loader(images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=plan.device, workers=1)) as loader:
-        batches = [loader.batch(step, imgsz, mosaic=False) for step in range(loader.batches)]
+    loader = Loader(
+        images, PLAIN, batch=batch, imgsz=imgsz, seed=0, device=plan.device, workers=1, tile=model.tile or 0
+    )
+    with closing(loader):
+        batches = [loader.batch(step, imgsz, mosaic=False) for step in range(math.ceil(len(images) / batch))]
     model = copy.deepcopy(model).to(plan.device)
     shares = site_shares(model, [batch.images for batch in batches])
     norms = _gradient_norms(model, batches, plan)

@@ -18,6 +18,7 @@ from detlab.ablation.registrations import Registrations
 from detlab.ablation.study_folder import LOG
 from detlab.ablation.work import Run
 from detlab.data.pool import pool_bytes
+from detlab.data.sampler import Sampler
 from detlab.training.interrupts import noted_signals
 from detlab.training.memory import bytes_per_image
 from detlab.training.plan import Plan
@@ -173,13 +174,17 @@ def _work(run: Run, device: str) -> None:
     run.carry_out(_read, device)
 
 
+def _samples(plan: Plan) -> int:
+    return len(Sampler(plan.data.splits["train"], plan.settings.tile))
+
+
 def _bytes_needed(plan: Plan) -> int:
     settings, imgsz = plan.settings, plan.settings.imgsz
-    images = pool_bytes(len(plan.data.splits["train"]), imgsz)
+    images = pool_bytes(_samples(plan), imgsz)
     step = 2 * settings.batch * bytes_per_image(plan.model, imgsz, settings.amp)
     return PROCESS_BYTES + step + min(images, cache_budget(plan.device))
 
 
 def _host_bytes_needed(plan: Plan) -> int:
     """A GPU's images pass through the host's memory, or are cached there."""
-    return CUDA_PROCESS_BYTES + min(pool_bytes(len(plan.data.splits["train"]), plan.settings.imgsz), cache_budget(HOST))
+    return CUDA_PROCESS_BYTES + min(pool_bytes(_samples(plan), plan.settings.imgsz), cache_budget(HOST))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from detlab.api.weights import with_kept_weights
 from detlab.utils.errors import DetlabError
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def ablate(
     from detlab.models.plugins import load_plugins, loaded_plugin_files
 
     folder = Path(out) if out else None
-    settings = gather_options(options, set, Path(config) if config else None)
+    settings = gather_options(with_kept_weights(options), set, Path(config) if config else None)
     base = read_study(study) if study else Study()
     if folder and not study and not ("data" in settings and (acts or arms or axes)):
         base = Study.parse(stored_definition(folder), str(folder / STATE))

@@ -1,4 +1,4 @@
-"""`detlab.prepare` and `detlab.save`, for a training loop of one's own."""
+"""`detlab.prepare`, for a training loop of one's own."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,23 +7,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from detlab.api.weights import with_kept_weights
 from detlab.cfg.loader import gather_options, load_settings
 from detlab.data.loader import Batch
 from detlab.evaluation.inference import TorchNetwork
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score
 from detlab.evaluation.validator import Validator
-from detlab.models.detector import Detector
+from detlab.models.detector import detector_in
 from detlab.models.losses.targets import Targets
 from detlab.models.plugins import load_plugins
-from detlab.models.weights import save_weights
 from detlab.training.batches import make_loader
 from detlab.training.objective import ModelLoss
 from detlab.training.plan import Plan, make_plan
 from detlab.training.schedule import schedule_at
 from detlab.training.step import for_training
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import absolute
 
 
 class TrainingParts:
@@ -55,7 +54,7 @@ class TrainingParts:
 
     def evaluate(self, model: nn.Module) -> Scores:
         """Score a model on the validation images, as `detlab.val` would. The model stays as it is."""
-        return score(self._validator.truth, self._validator.detections(TorchNetwork(_detector(model), self.device)))
+        return score(self._validator.truth, self._validator.detections(TorchNetwork(detector_in(model), self.device)))
 
 
 def prepare(
@@ -66,31 +65,5 @@ def prepare(
     Unless the options say otherwise, all batches are in fp32 and at the full image size.
     """
     load_plugins()
-    given = gather_options(options, set, Path(config) if config else None)
+    given = gather_options(with_kept_weights(options), set, Path(config) if config else None)
     return TrainingParts(make_plan(load_settings({"progressive": (), "amp": "off", "compile": False} | given)))
-
-
-def save(model: nn.Module, path: str | Path) -> Path:
-    """Write a model as a weights file, with its network, activations and class names, and return the file's path."""
-    detector, file = _detector(model), absolute(path)
-    if file.suffix.lower() != ".safetensors":
-        raise DetlabError(f"{path}: detlab writes weights as safetensors. End the name with .safetensors.")
-    ours, described = (
-        {name: tensor.shape for name, tensor in each.state_dict().items()}
-        for each in (detector, Detector(detector.spec.without_downloads()))
-    )
-    if changed := sorted(ours.items() ^ described.items()):
-        raise DetlabError(
-            f"{path}: the model could not be loaded again, since {changed[0][0]} is not as {detector.spec.source} "
-            "describes it. Save it before fusing it, and make changes of its layers in its model file."
-        )
-    save_weights(file, detector)
-    return file
-
-
-def _detector(model: object) -> Detector:
-    """Return the detector itself, from inside any wrapper such as `torch.compile`'s or `AveragedModel`."""
-    found = [each for each in model.modules() if isinstance(each, Detector)] if isinstance(model, nn.Module) else []
-    if len(found) != 1:
-        raise DetlabError(f"Give one detector, such as `detlab.load` returns, and not a {type(model).__name__}.")
-    return found[0]

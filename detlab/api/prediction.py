@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from detlab.api.weights import Weights, weights_file
 from detlab.utils.errors import DetlabError, StoppedError
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Predictor:
 
     def __init__(
         self,
-        weights: str | Path,
+        weights: Weights,
         *,
         imgsz: int | None = None,
         tile: int | None = None,
@@ -60,9 +61,10 @@ class Predictor:
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import chosen_classes
 
-        self.weights, self.network = Path(weights), open_network(Path(weights), device, amp=amp)
+        self.weights = weights = weights_file(weights)
+        self.network = open_network(weights, device, amp=amp)
         set_tile(self.network, tile)
-        threshold = getattr(self.network, "confidence", None) if conf == "auto" else conf
+        threshold = self.network.confidence if conf == "auto" else conf
         if conf == "auto" and threshold is None:
             raise DetlabError(
                 f"{weights} holds no confidence threshold for --conf auto. Give --conf a number: "
@@ -111,7 +113,7 @@ class Predictor:
 
 
 def predict(
-    weights: str | Path,
+    weights: Weights,
     source: "Source",
     *,
     imgsz: int | None = None,
@@ -201,10 +203,10 @@ def predict(
         frames, signals = frames_of(items, skip, pixel_range), []
         if folder:
             settings: dict[str, object] = {
-                "weights": weights,
-                "weights_checksum": zlib.crc32(Path(weights).read_bytes()),
+                "weights": predictor.weights,
+                "weights_checksum": zlib.crc32(predictor.weights.read_bytes()),
             }
-            settings |= {"imgsz": predictor.imgsz, "tile": getattr(predictor.network, "tile", None)}
+            settings |= {"imgsz": predictor.imgsz, "tile": predictor.network.tile}
             settings |= predictor.thresholds.model_dump(mode="json")
             writer = PredictionWriter(folder, settings | {"pictures": pictures, "save_conf": save_conf}, resume=resume)
             items, last_video = _without_earlier(items, writer, count)

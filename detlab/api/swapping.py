@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from detlab.api.weights import with_kept_weights
 from detlab.cfg.loader import gather_options, load_settings, read_options
 from detlab.deploy.swap import SwapResult, plan_swap, run_swap
 from detlab.models.plugins import load_plugins
@@ -31,7 +32,7 @@ def swap(
     """
     started = started or time.time()
     load_plugins()
-    given = gather_options(options, set, Path(config) if config else None)
+    given = gather_options(with_kept_weights(options), set, Path(config) if config else None)
     if out and Path(out, CONFIG).is_file() and read_options(Path(out, CONFIG)).get("model"):
         raise DetlabError(f"{out} holds a training run, and is never overwritten. Give the swap another --out.")
     settings = load_settings({"recipe": "swap"} | (resumed_options(out, given) if resume else given))

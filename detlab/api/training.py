@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from detlab.api.weights import with_kept_weights
 from detlab.cfg.loader import gather_options, load_settings
 from detlab.cfg.settings import Settings
 from detlab.models.plugins import load_plugins
@@ -39,7 +40,7 @@ def train(
     started = started or time.time()
     check_callbacks(callbacks)
     load_plugins()
-    given = gather_options(options, set, Path(config) if config else None)
+    given = gather_options(with_kept_weights(options), set, Path(config) if config else None)
     settings = load_settings(resumed_options(out, given) if resume else given)
     if "," in settings.device and not ranks.launched():
         if callbacks:

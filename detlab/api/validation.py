@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
+from detlab.api.weights import Weights, weights_file
 from detlab.utils.errors import DetlabError, suggest
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ Split = Literal["train", "val", "test"]
 
 
 def val(
-    weights: str | Path | None = None,
+    weights: Weights | None = None,
     data: str | Path | None = None,
     *,
     split: Split = "val",
@@ -71,6 +72,7 @@ def val(
         if out and os.path.lexists(Path(out, name)):
             raise DetlabError(f"{out} already holds {name}, and is never overwritten. Give another --out.")
 
+    weights = None if weights is None else weights_file(weights)
     if weights and data and not (gt or detections):
         from detlab.api.networks import DEFAULT_IMGSZ, open_network
         from detlab.api.scored_images import for_weights
@@ -79,13 +81,11 @@ def val(
         from detlab.evaluation.postprocess import Thresholds
         from detlab.evaluation.validator import Validator
         from detlab.training.seen_images import range_for
-        from detlab.utils.remote_files import local_file
         from detlab.utils.threads import THREADS
 
         sizes = {name: value for name, value in (("imgsz", imgsz), ("batch", batch)) if value is not None}
         Settings.parse({"data": data, **sizes})  # the limits are those of training
         thresholds = Thresholds.parse({"conf": conf, "iou": iou})
-        weights = local_file(weights)
         network = open_network(weights, device, act=act)
         set_tile(network, tile)
         dataset, counts = for_weights(weights, Path(data), split, skip_bad)
@@ -104,13 +104,13 @@ def val(
         raise DetlabError("Give --weights and --data to score a model, or --detections with --data or with --gt.")
 
     analysis = Analysis(truth, found, target)
-    scores, file = analysis.scores, Path(weights) if weights else None
+    scores = analysis.scores
     if evaluator == "pycocotools":
         judged = score(truth, found, evaluator=evaluator)
         scores = replace(scores, metrics=judged.metrics, per_class=judged.per_class, dense=judged.dense)
     if scores.unreached and (precision or recall):
         log.warning(scores.unreached)
-    result = ValResult(**vars(scores), weights=file, imgsz=imgsz, changed_activation=act, data_counts=counts)
+    result = ValResult(**vars(scores), weights=weights, imgsz=imgsz, changed_activation=act, data_counts=counts)
     if out:
         names = " on ".join("/".join(absolute(each).parts[-2:]) for each in (weights, detections, data, gt) if each)
         title = f"{names} ({split})" if data else names

@@ -36,7 +36,7 @@ class Common:
     json: bool = False
     """Print one JSON object on standard output, and nothing else there."""
     plugin: tuple[Path, ...] = ()
-    """A Python file that registers activations or blocks. May be repeated."""
+    """A Python file that registers activations, blocks, losses, optimizers or targets. May be repeated."""
 
     def run(self, work: Callable[[], Result], show: Callable[[Result], None] | None) -> Result:
         """Do a command's work, and print its result unless `show` is None."""

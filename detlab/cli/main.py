@@ -20,7 +20,7 @@ from detlab.utils.errors import DetlabError, StoppedError
 COMMANDS = {
     "train": "Train a detector, and score it.",
     "val": "Score weights on a dataset, or a COCO results file.",
-    "ablate": "Train arms × seeds, and say which arm is better and how sure that is.",
+    "ablate": "Train arms × seeds, and say which arm to use and what it may cost.",
     "compare": "Compare finished runs, or COCO results files, with the first.",
     "check": "Describe a dataset, and list its problems.",
     "model": "Show a model's layers, parameters, GFLOPs and activations.",

@@ -104,7 +104,7 @@ def set_tile(network: Network, tile: int | None) -> None:
 
 def reading_size(network: Network, imgsz: int) -> int | None:
     """Return the long side at which `detect` wants its pictures: None, for their own, if it cuts them into tiles."""
-    return None if getattr(network, "tile", None) else imgsz
+    return None if network.tile else imgsz
 
 
 def letterbox(

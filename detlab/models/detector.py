@@ -78,6 +78,10 @@ class Detector(nn.Module):
     def site_activations(self) -> dict[str, str]:
         return {name: str(site.activation) for name, site in self.sites().items()}
 
+    def changes_activations_of(self, source: "Detector") -> bool:
+        before = source.site_activations()
+        return any(before.get(site, name) != name for site, name in self.site_activations().items())
+
     def plugins(self) -> dict[str, Factory]:
         """Return the users' activations and blocks that it is built from, by their kind and name."""
         used = [(ACTIVATIONS, site.activation.name) for site in self.sites().values()]
@@ -122,3 +126,11 @@ class Detector(nn.Module):
         for name, site in sites.items():
             with torch_seeded(seed, name):
                 site.fill(chosen.get(name, site.native))
+
+
+def detector_in(model: object) -> Detector:
+    """Return the detector itself, from inside any wrapper such as `torch.compile`'s or `AveragedModel`."""
+    found = [each for each in model.modules() if isinstance(each, Detector)] if isinstance(model, nn.Module) else []
+    if len(found) != 1:
+        raise DetlabError(f"Give one detector, such as `detlab.load` returns, and not a {type(model).__name__}.")
+    return found[0]

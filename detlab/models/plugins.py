@@ -39,7 +39,7 @@ def _import_file(path: Path) -> None:
     spec = spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):
         raise DetlabError(
-            f"{path}: no such Python file. --plugin takes a .py file that registers activations or blocks."
+            f"{path}: no such Python file. --plugin takes a .py file that registers activations, blocks, losses, optimizers or targets."
         )
     source = path.read_bytes()
     if path in _loaded and getattr(sys.modules.get(name), "__source__", None) == source:

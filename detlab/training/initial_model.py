@@ -42,7 +42,7 @@ def initial_model(
     elif settings.priors and version > 1 and not swapping:
         model.head.set_priors(*boxes)  # which last where the weights have nothing to offer
     if source:
-        _start_from(source, model, settings, swapping)
+        _start_from(source, model, settings)
     _freeze(model, settings.freeze)
     return model
 
@@ -68,15 +68,12 @@ def _choose_imgsz(settings: Settings, source: Detector | None, train: Dataset, s
     return imgsz
 
 
-def _start_from(source: Detector, model: Detector, settings: Settings, swapping: bool) -> None:
+def _start_from(source: Detector, model: Detector, settings: Settings) -> None:
     """Load what fits, and note the layers that compute what they were trained to."""
     log.info(f"Starting from {settings.weights}.")
     if reset := transfer(source, model):
         log.info(f"Reset: {', '.join(reset[:6])}" + (f" and {len(reset) - 6} more." if reset[6:] else "."))
-    before = source.site_activations()
-    if any(before.get(site, name) != name for site, name in model.site_activations().items()):
-        if not swapping:
-            log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
+    if model.changes_activations_of(source):
         return
     changed = {int(name.split(".")[1]) for name in reset} - model.pretrained_layers
     for layer in model.spec.layers[:-1]:

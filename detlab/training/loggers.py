@@ -132,14 +132,16 @@ class PlotLogger(Logger):
     def on_last_epoch(self) -> None:
         panels = {
             "Training loss": [key for key in self.history[0] if key.startswith("loss/")],
+            "Validation loss": ["validation_loss"],
             "Validation (points)": list(METRIC_LABELS),
             "Learning rate": ["lr"],
             "Image size (pixels)": ["imgsz"],
+            "Images a second": ["images_per_second"],
         }
-        with figure(self.folder / CURVES_PLOT, (9, 5.5)) as drawing:
-            for axes, (title, keys) in zip(drawing.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
+        with figure(self.folder / CURVES_PLOT, (12, 5.5)) as drawing:
+            for axes, (title, keys) in zip(drawing.subplots(2, 3, sharex=True).flat, panels.items(), strict=True):
                 for index, key in enumerate(keys):
-                    rows = [row for row in self.history if row[key] is not None]
+                    rows = [row for row in self.history if row.get(key) is not None]
                     values = np.array([row[key] for row in rows]) * (100 if key in METRIC_LABELS else 1)
                     style: Row = {"color": colour(index), "marker": "." if len(rows) < 60 else ""}
                     label = METRIC_LABELS.get(key, key.removeprefix("loss/"))

@@ -181,6 +181,7 @@ class Trainer:
             **{f"loss/{term}": total / count if count else None for term, total in losses},
             "AP": scores and scores.mAP,
             "AP50": scores and scores.mAP50,
+            "validation_loss": scores and self.validation.loss(),
             "skipped_steps": int(self.step.skipped),
             "images_per_second": (state.step - before["step"]) * settings.batch / took,
             "waiting_share": (state.waiting_seconds - before["waiting_seconds"]) / took,

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from statistics import fmean
 
 from detlab.evaluation.inference import TorchNetwork
 from detlab.evaluation.operating_point import Sweep
@@ -15,7 +16,10 @@ from detlab.training.checkpoints import TrainState
 from detlab.training.plan import Plan
 from detlab.training.results import BEST, LAST
 from detlab.training.step import TrainStep
+from detlab.training.validation_loss import image_losses
 from detlab.utils import ranks
+
+LOSS_IMAGES = 8, 128  # the least and the most
 
 
 class Validation:
@@ -57,6 +61,12 @@ class Validation:
             self.state.best_ap = mean_ap
             ranks.on_first(lambda: save_weights(self.folder / BEST, self.model()))
         return scores
+
+    def loss(self) -> float:
+        """Return the loss at the size being trained, on a fixed sample that costs a fraction of a validation."""
+        images, loss = self.validator.dataset, self.plan.settings.loss
+        most = min(max(len(images) // 8, LOSS_IMAGES[0]), LOSS_IMAGES[1])
+        return fmean(image_losses(self._ema_model(), images, loss, self.imgsz, self.plan.device, most))
 
     def finish(self) -> Scores:
         """Write the last detections, their plots and their report, and return their scores and analysis."""

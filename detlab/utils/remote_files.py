@@ -15,7 +15,7 @@ from detlab.utils.errors import DetlabError
 
 ADDRESS = re.compile(r"(https?):/+", re.IGNORECASE)  # Path() leaves one of the two slashes
 LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx", ".tflite")
 
 
 def cache_root() -> Path:
@@ -92,7 +92,7 @@ def _is_whole(path: str, suffix: str) -> bool:
     from safetensors import SafetensorError, safe_open
 
     if suffix != ".safetensors":
-        return suffix == ".onnx" or zipfile.is_zipfile(path)
+        return suffix in (".onnx", ".tflite") or zipfile.is_zipfile(path)
     try:
         with safe_open(path, "numpy"):
             return True
