@@ -1,47 +1,93 @@
-"""The table of mAP and latency, in fp32 and INT8, for weights that differ in their activation.
+"""The tables of docs/deployment.md and docs/targets.md.
 
-python benchmarks/deployment.py DATA silu.pt runs/hardswish/last.safetensors ... [--imgsz 320] [--threads 1]
+python benchmarks/deployment.py accuracy DATA WEIGHTS... [--imgsz 320] [--images 100] [--calibration-images 128]
+python benchmarks/deployment.py costs [--targets ethos-u55-256 litert ...] [--model yolov8n] [--imgsz 320]
 
-Each is exported for one square image. Latency is ONNX Runtime's median on the CPU, with all the files taking turns.
+`accuracy` gives mAP50-95 in each format, in fp32 and INT8. `costs` prices each activation on each target, with the
+activations taking turns on one thread. It takes about two minutes, and its latencies need a quiet machine.
 """
 
 import argparse
-import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+import numpy as np
+import torch
 
 import detlab
 from detlab.data.readers import read_data
-from detlab.deploy.export import export_onnx
-from detlab.deploy.latency import latencies
-from detlab.deploy.quantise import quantise
-from detlab.deploy.runtime import OnnxNetwork
+from detlab.deploy.export import export_model
+from detlab.deploy.formats import FORMATS
+from detlab.deploy.pricing import costs_on
+from detlab.deploy.runtime import FittedNetwork
+from detlab.deploy.targets import find_target
+from detlab.evaluation.inference import TorchNetwork
+from detlab.evaluation.scoring import score
+from detlab.evaluation.validator import Validator
+
+ACTIVATIONS = ["silu", "leaky_relu", "hardswish", "relu"]
+TARGETS = ["ethos-u55-256", "litert", "onnxruntime", "onnxruntime:int8", "openvino", "openvino:int8", "ncnn"]
+
+
+def row(cells: Iterable[str], *, heading: bool = False) -> None:
+    cells = list(cells)
+    print(f"| {' | '.join(cells)} |", flush=True)
+    if heading:
+        print("|---|" + "--:|" * (len(cells) - 1))
+
+
+def accuracy(options: argparse.Namespace) -> None:
+    splits = read_data(options.data, skip_bad=True).splits
+    val = splits["val"].select(np.arange(len(splits["val"]))[: options.images])
+    validator = Validator(val, options.imgsz, keep=True)
+    for weights in options.weights:
+        model, networks = detlab.load(weights), {}
+        for name, format in FORMATS.items():
+            layout = "raw" if name == "litert" else "detlab"
+            exported = export_model(model, format, (options.imgsz, options.imgsz), layout=layout)
+            networks[name] = exported.network
+            if format.int8:
+                networks[f"{name} INT8"] = exported.quantised(splits["train"], options.calibration_images)
+            if name == "onnx":
+                networks["symmetric"] = exported.quantised(splits["train"], options.calibration_images, symmetric=True)
+        reference = FittedNetwork(exported.network.header, str(weights), TorchNetwork(model, torch.device("cpu")))
+        networks = {"PyTorch": reference, **networks}
+        if weights == options.weights[0]:
+            row(["Weights", *networks], heading=True)
+        aps = (score(validator.truth, validator.detections(network)).mAP for network in networks.values())
+        row([str(weights), *(f"{100 * ap:.1f}" for ap in aps)])
+
+
+def costs(options: argparse.Namespace) -> None:
+    models = {act: detlab.build_model(options.model, nc=3, act=act) for act in ACTIVATIONS}
+    row(["Target", *models], heading=True)
+    for name in options.targets:
+        target = find_target(name.removesuffix(":int8"), int8=name.endswith(":int8"))
+        priced = costs_on(target, models, options.imgsz, seconds=options.seconds).values()
+        title = f"`{target.name}`, {'INT8' if target.int8 else 'fp32'}"
+        unit, scale = ("million cycles (estimate)", 1e6) if target.estimated else ("ms", 1)
+        row([f"{title}: {unit}", *(f"{cost.value / scale:.2f}" for cost in priced)])
+        if target.format.name == "litert":
+            row([f"{title}: MB of feature maps", *(f"{cost.working_bytes / 1e6:.2f}" for cost in priced)])
+            row([f"{title}: operators that fall back", *(str(sum(cost.fallbacks.values())) for cost in priced)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("weights", type=Path, nargs="+")
-    parser.add_argument("--imgsz", type=int, default=320)
-    parser.add_argument("--threads", type=int, default=1, help="of ONNX Runtime, for the latency")
-    parser.add_argument("--seconds", type=float, default=20, help="spent on the latency")
+    tables = parser.add_subparsers(required=True)
+    first, second = tables.add_parser("accuracy"), tables.add_parser("costs")
+    first.add_argument("data", type=Path)
+    first.add_argument("weights", type=Path, nargs="+")
+    first.add_argument("--images", type=int, help="the first of the validation images, to score on")
+    first.add_argument("--calibration-images", type=int, default=128)
+    second.add_argument("--model", default="yolov8n")
+    second.add_argument("--targets", nargs="+", default=TARGETS)
+    second.add_argument("--seconds", type=float, default=5, help="spent on each target's latencies")
+    for table, make in ((first, accuracy), (second, costs)):
+        table.add_argument("--imgsz", type=int, default=320)
+        table.set_defaults(make=make)
     options = parser.parse_args()
-
-    train = read_data(options.data).splits["train"]
-    networks, aps = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        fp32, int8 = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        for weights in options.weights:
-            export_onnx(detlab.load(weights), fp32, options.imgsz)
-            quantise(fp32, int8, train)
-            aps += [detlab.val(file, options.data).metrics["AP"] for file in (fp32, int8)]
-            networks += [OnnxNetwork(file, options.threads) for file in (fp32, int8)]
-    times = latencies(networks, options.imgsz, options.seconds)
-
-    print("| Activation | fp32 mAP50-95 | INT8 mAP50-95 | fp32 latency, ms | INT8 latency, ms |")
-    print("|---|---|---|---|---|")
-    for row in range(0, len(networks), 2):
-        figures = [f"{100 * ap:.1f}" for ap in aps[row : row + 2]] + [f"{time:.1f}" for time in times[row : row + 2]]
-        print(f"| {', '.join(networks[row].header.activations)} | {' | '.join(figures)} |")
+    options.make(options)
 
 
 if __name__ == "__main__":

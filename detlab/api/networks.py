@@ -6,7 +6,7 @@ import torch
 
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
-from detlab.deploy import require_onnx
+from detlab.deploy.formats import format_of
 from detlab.evaluation.inference import Network, TorchNetwork, default_batch, gpu_runner, naming_memory_errors
 from detlab.models.detector import Detector
 from detlab.models.plugins import load_plugins
@@ -31,11 +31,11 @@ def load(weights: str | Path) -> Detector:
 
 
 def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None, amp: str = "off") -> Network:
-    """With `act`, the weights run under other activations than their own. An ONNX file keeps its own precision."""
+    """With `act`, the weights run under other activations than their own. An exported file keeps its precision."""
     if amp not in ("auto", *PRECISIONS):
         raise DetlabError(f"amp is {amp!r}. {suggest(amp, ['auto', *PRECISIONS])}")
-    if weights.suffix.lower() == ".onnx":
-        return _open_onnx(weights, device, act)
+    if format_of(weights):
+        return _open_exported(weights, device, act)
     chosen = choose_device(device)
     warming = gpu_runner(chosen).submit(_warm_up, chosen) if chosen.type == "cuda" else None
     model = load(weights)
@@ -70,12 +70,11 @@ def _warm_up(device: torch.device) -> None:
     torch.mm(x[0, 0], x[0, 0])
 
 
-def _open_onnx(path: Path, device: str | int, act: str | None) -> Network:
+def _open_exported(path: Path, device: str | int, act: str | None) -> Network:
     if act:
-        raise DetlabError(f"{path}: an ONNX file's activations are fixed. Give --act the weights that it came from.")
+        raise DetlabError(f"{path}: an exported file's activations are fixed. Give --act the weights behind it.")
     if str(device).lower() not in ("auto", "cpu"):
-        raise DetlabError(f"{path}: detlab runs ONNX files on the CPU. Leave --device {device} out.")
-    require_onnx()
-    from detlab.deploy.runtime import OnnxNetwork
+        raise DetlabError(f"{path}: detlab runs exported files on the CPU. Leave --device {device} out.")
+    from detlab.deploy.runtime import open_exported
 
-    return OnnxNetwork(path)
+    return open_exported(path)

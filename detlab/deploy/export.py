@@ -1,11 +1,14 @@
-"""A detector as a fused ONNX file, checked against PyTorch before it gets its name."""
+"""A detector as a fused ONNX graph, converted to a format and checked against PyTorch."""
 
 import copy
 import io
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -13,11 +16,14 @@ import torch.nn.functional as F
 from onnxscript import ir, optimizer, rewriter
 from torch import Tensor, nn
 
-from detlab.deploy.layouts import INPUT, Layout, OnnxHeader
-from detlab.deploy.runtime import OnnxNetwork
+from detlab.data.dataset import Dataset
+from detlab.deploy.formats import FORMATS, Format, UnsupportedError
+from detlab.deploy.layouts import INPUT, ExportHeader, Layout
+from detlab.deploy.quantise import CALIBRATION_IMAGES, calibration_inputs
+from detlab.deploy.raw_maps import with_raw_outputs
+from detlab.deploy.runtime import ExportedNetwork
 from detlab.models.detector import Detector
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import atomic
 from detlab.utils.seeding import torch_seeded
 
 OPSET = 17  # the newest that TensorRT 8.5 reads
@@ -30,42 +36,77 @@ Dense = tuple[Tensor, Tensor]  # boxes [B, A, 4] and scores [B, A, C]
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
-    opset: int
-    operators: tuple[str, ...]
+    graph: onnx.ModelProto  # that it was converted from
+    network: ExportedNetwork  # in fp32
     box_error: float  # the largest difference from PyTorch, in pixels,
     score_error: float  # and in score
 
+    def quantised(self, train: Dataset | None, images: int = CALIBRATION_IMAGES, **options: bool) -> ExportedNetwork:
+        """Return it in INT8, calibrated on `images` of `train`, or on noise, which is good for timing alone."""
+        network = self.network
+        inputs = calibration_inputs(network, train, images) if train else [_noise(1, *network.header.shape).numpy()]
+        with _naming_refusals(network.name, network.format):
+            contents = network.format.toolchain().quantise(self.graph, inputs, **options)
+        return ExportedNetwork.of(network.format, contents, network.header, network.name, network.threads)
 
-def export_onnx(
+
+def export_model(
     model: Detector,
-    path: Path,
-    imgsz: int,
+    format: Format,
+    shape: tuple[int, int],
     *,
     dynamic: bool = False,
     layout: Layout = "detlab",
     opset: int | None = None,
+    threads: int | None = None,
 ) -> Exported:
-    """Write `model` for one square image of `imgsz`, or if `dynamic` for any batch and any multiples of its stride.
+    """Convert `model` for one image of `shape`, or if `dynamic` for any batch and any multiples of its stride.
 
     Without `opset`, it is the oldest from 17 on that has an operator for each of the model's activations.
     """
-    if imgsz % model.stride:
-        fitting = math.ceil(imgsz / model.stride) * model.stride
-        raise DetlabError(f"--imgsz {imgsz} is not a multiple of the model's stride ({model.stride}). Try {fitting}.")
-    fused, header = model.fused().cpu(), OnnxHeader.of(model, imgsz, dynamic, layout)
+    for side in shape:
+        if side % model.stride:
+            fitting = side + -side % model.stride
+            raise DetlabError(
+                f"--imgsz {side} is not a multiple of the model's stride ({model.stride}). Try {fitting}."
+            )
+    fused = model.fused().cpu()
+    header = ExportHeader.of(fused, shape, dynamic, layout)
     opset = opset or max(NATIVE_SINCE.get(type(module), OPSET) for module in fused.modules())
     graph = _simplified(_traced(fused, header, opset), opset)
     onnx.helper.set_model_props(graph, header.metadata())
+    with _naming_refusals(name := f"The export of {model.spec.source}", format):
+        contents = format.toolchain().convert(graph)
+    network = ExportedNetwork.of(format, contents, header, name, threads)
+    box_error, score_error = _verify(network, fused)
+    return Exported(graph=graph, network=network, box_error=box_error, score_error=score_error)
 
-    with atomic(path) as temporary:
-        temporary.write_bytes(graph.SerializeToString())
-        box_error, score_error = _verify(OnnxNetwork(temporary), fused)
-    operators = tuple(sorted({node.op_type for node in graph.graph.node}))
-    return Exported(opset=opset, operators=operators, box_error=box_error, score_error=score_error)
+
+def export_onnx(model: Detector, path: Path, imgsz: int, **options: Any) -> Exported:
+    """Write an ONNX file for square images."""
+    exported = export_model(model, FORMATS["onnx"], (imgsz, imgsz), **options)
+    exported.network.write(path)
+    return exported
+
+
+@contextmanager
+def _naming_refusals(name: str, format: Format) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise DetlabError(
+            f"{name} to {format.runtime} cannot take {error}. Try --layout raw, which leaves the decoding out, "
+            "or another --format, or write that block or activation with other operations."
+        ) from error
+
+
+def _noise(batch: int, height: int, width: int) -> Tensor:
+    with torch_seeded("export"):
+        return F.interpolate(torch.rand(batch, 3, 12, 12), (height, width), mode="bilinear")
 
 
 class _Decoding(nn.Module):
-    def __init__(self, model: Detector, header: OnnxHeader) -> None:
+    def __init__(self, model: Detector, header: ExportHeader) -> None:
         super().__init__()
         self.model, self.header = model, header
 
@@ -73,14 +114,14 @@ class _Decoding(nn.Module):
         return self.header.pack(*self.model.decode(self.model(images)))
 
 
-def _traced(model: Detector, header: OnnxHeader, opset: int) -> onnx.ModelProto:
+def _traced(model: Detector, header: ExportHeader, opset: int) -> onnx.ModelProto:
     """Export by tracing, which is ten times as fast as `torch.export`, and can write opsets before 18."""
     axes, content = header.output_axes(), io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):  # that a trace may not fit other inputs, which is checked later
             torch.onnx.export(
-                _Decoding(model, header).eval(),
-                (torch.zeros(1, 3, header.imgsz, header.imgsz),),
+                (with_raw_outputs(model) if header.layout == "raw" else _Decoding(model, header)).eval(),
+                (torch.zeros(1, 3, *header.shape),),
                 content,  # type: ignore[arg-type]
                 input_names=[INPUT],
                 output_names=list(axes),
@@ -106,21 +147,19 @@ def _simplified(graph: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 @torch.inference_mode()
-def _verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
+def _verify(network: ExportedNetwork, model: Detector) -> tuple[float, float]:
     """Return the largest differences of boxes and of scores, or raise an error if rounding cannot explain them.
 
     A dynamic file is tried at a batch and a shape that it was not traced at. A barely trained network magnifies
     rounding, so beyond the limits the measure is how far PyTorch's own fp32 is from its fp64.
     """
-    header = network.header
-    shape = (2, header.imgsz + header.stride, 2 * header.stride) if header.dynamic else (1, header.imgsz, header.imgsz)
-    with torch_seeded("export"):
-        images = F.interpolate(torch.rand(shape[0], 3, 12, 12), shape[1:], mode="bilinear")
+    header, runtime = network.header, network.format.runtime
+    images = _noise(2, header.imgsz + header.stride, 2 * header.stride) if header.dynamic else _noise(1, *header.shape)
     try:
         outputs = network(images)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base class
-        remedy = "Try it without --dynamic." if header.dynamic else "Try another --opset."
-        raise DetlabError(f"The export of {model.spec.source} fails in ONNX Runtime ({error}). {remedy}") from error
+    except Exception as error:  # the runtimes' errors share no narrower base class
+        remedy = "Try it without --dynamic." if header.dynamic else "Try another --opset, --layout or --format."
+        raise DetlabError(f"{network.name} fails in {runtime} ({error}). {remedy}") from error
     expected = model.decode(model(images))
     errors = _best_rows_errors(outputs, expected) if header.best_only else _errors(outputs, expected)
 
@@ -131,7 +170,7 @@ def _verify(network: OnnxNetwork, model: Detector) -> tuple[float, float]:
     box_error, score_error = errors.tolist()
     if not (errors <= limits).all():
         raise DetlabError(
-            f"{model.spec.source} was not exported: ONNX Runtime's results differ from PyTorch's by {box_error:.3g} "
+            f"{model.spec.source} was not exported: {runtime}'s results differ from PyTorch's by {box_error:.3g} "
             f"pixels and {score_error:.3g} in score. Look for weights that are not finite, and for a block or an "
             "activation of your own that branches on its input's values or size."
         )

@@ -1,7 +1,7 @@
 """What an exported file outputs, in both directions, and the header that says so."""
 
 from base64 import b64encode
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,51 +10,87 @@ from torch import Tensor
 
 from detlab import __version__
 from detlab.cfg.schema import Schema
+from detlab.cfg.settings import Fraction
+from detlab.deploy.formats import Format
+from detlab.deploy.raw_maps import decode_maps
 from detlab.models.detector import Detector
+from detlab.models.heads.anchor_based import AnchorDetect
 from detlab.models.weights import StoredRange
+from detlab.utils.errors import DetlabError, suggest
 
-Layout = Literal["detlab", "ultralytics"]
+Layout = Literal["detlab", "ultralytics", "raw"]
 INPUT, HEADER_KEY = "images", "detlab"
 MARK = "Exported by detlab"
 BEST_ROWS = 300
 
 
-class OnnxHeader(Schema):
+def choose_layout(layout: Layout | None, format: Format, int8: bool) -> Layout:
+    """Check a layout, or give the default. Boxes in 8 bits are coarse, so a wholly integer file leaves decoding out."""
+    integer_outputs = int8 and format.name == "litert"
+    if layout not in (None, *get_args(Layout)):
+        raise DetlabError(f"layout is {layout!r}. {suggest(layout, get_args(Layout))}")
+    if integer_outputs and layout == "ultralytics":
+        raise DetlabError(
+            "In LiteRT's INT8, the layout ultralytics would give boxes and scores one scale, which destroys the "
+            "scores. Leave --layout out."
+        )
+    return layout or ("raw" if integer_outputs else "detlab")
+
+
+class ExportHeader(Schema):
     """The metadata of an exported file, which tells how to use it.
 
     Its input is RGB images [B, 3, H, W] in 0..1. Its outputs, in pixels of the input, are one of:
 
     - `boxes` [B, A, 4] as xyxy and `scores` [B, A, C], in the layout `detlab`;
     - `output0` [B, 4 + C, A] as centre, width, height and scores, in the layout `ultralytics`;
-    - `output0` [B, 300, 6] as xyxy, score and class, best first, in that layout for an NMS-free model.
+    - `output0` [B, 300, 6] as xyxy, score and class, best first, in that layout for an NMS-free model;
+    - `boxes0`, `scores0`, `boxes1`... [B, channels, rows, columns] for each level, not decoded, in the layout `raw`.
     """
 
     version: Literal[1, 2] = 2
     classes: PositiveInt
     class_names: tuple[str, ...] | None
-    imgsz: PositiveInt
+    imgsz: PositiveInt  # the input's long side
     stride: PositiveInt
     dynamic: bool
     layout: Layout
     nms_free: bool
     activations: tuple[str, ...]
-    trained_on: Base64Bytes | None = None  # this and the next since version 2, as in a weights file
+    trained_on: Base64Bytes | None = None  # this and the rest since version 2, as in a weights file
     pixel_range: StoredRange = None
+    tile: PositiveInt | None = None
+    confidence: Fraction | None = None
+    rectangle: tuple[PositiveInt, PositiveInt] | None = None  # the input's height and width, unless it is square
+    strides: tuple[float, ...] = ()  # of each level
+    anchors: list[list[tuple[float, float]]] | None = None  # of each level, as widths and heights in pixels
 
     @classmethod
-    def of(cls, model: Detector, imgsz: int, dynamic: bool, layout: Layout) -> Self:
+    def of(cls, model: Detector, shape: tuple[int, int], dynamic: bool, layout: Layout) -> Self:
+        head, anchors = model.head, None
+        if isinstance(head, AnchorDetect):
+            anchors = (head.anchors * torch.tensor(head.strides)[:, None, None]).tolist()
         return cls(
             classes=model.spec.classes,
             class_names=model.class_names,
-            imgsz=imgsz,
+            imgsz=max(shape),
             stride=model.stride,
             dynamic=dynamic,
             layout=layout,
-            nms_free=model.head.nms_free,
+            nms_free=head.nms_free,
             activations=tuple(dict.fromkeys(model.site_activations().values())),
             trained_on=model.trained_on and b64encode(model.trained_on),
             pixel_range=model.pixel_range,
+            tile=model.tile,
+            confidence=model.confidence,
+            rectangle=None if shape[0] == shape[1] else shape,
+            strides=head.strides,
+            anchors=anchors,
         )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rectangle or (self.imgsz, self.imgsz)
 
     @property
     def best_only(self) -> bool:
@@ -62,6 +98,9 @@ class OnnxHeader(Schema):
 
     def output_axes(self) -> dict[str, dict[int, str]]:
         """Return each output's name, and those of its axes that follow the input's size."""
+        if self.layout == "raw":
+            levels = enumerate({0: "batch", 2: f"rows{stride:g}", 3: f"columns{stride:g}"} for stride in self.strides)
+            return {f"{name}{level}": axes for level, axes in levels for name in ("boxes", "scores")}
         if self.layout == "detlab":
             return {name: {0: "batch", 1: "anchors"} for name in ("boxes", "scores")}
         return {"output0": {0: "batch", 1: "rows"} if self.best_only else {0: "batch", 2: "anchors"}}
@@ -70,7 +109,7 @@ class OnnxHeader(Schema):
         """The header as JSON, and its main facts again as the Python literals that readers of YOLO files look for."""
         facts = {
             "names": dict(enumerate(self.class_names or map(str, range(self.classes)))),
-            "imgsz": [self.imgsz, self.imgsz],
+            "imgsz": list(self.shape),
             "stride": self.stride,
             # Ultralytics would misread our outputs. It takes this for a number, so it stops with these words instead.
             "batch": 1 if self.layout == "ultralytics" else "export with --layout ultralytics to use it in Ultralytics",
@@ -81,7 +120,7 @@ class OnnxHeader(Schema):
         return {HEADER_KEY: self.model_dump_json()} | {key: str(fact) for key, fact in facts.items()}
 
     def pack(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-        """The file's outputs, from `boxes` [B, A, 4] and `scores` [B, A, C]."""
+        """The outputs of a file that decodes, from `boxes` [B, A, 4] and `scores` [B, A, C]."""
         if self.layout == "detlab":
             return boxes, scores
         if self.best_only:
@@ -95,6 +134,8 @@ class OnnxHeader(Schema):
 
     def unpack(self, *outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Boxes and scores again. Where only the best rows were kept, each has a score for one class."""
+        if self.layout == "raw":
+            return decode_maps(outputs, self.strides, torch.tensor(self.anchors) if self.anchors else None)
         if self.layout == "detlab":
             return outputs[0], outputs[1]
         if self.best_only:

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import detlab
 from detlab.cli.main import main
 from detlab.deploy.export import export_onnx
-from detlab.deploy.layouts import OnnxHeader
-from detlab.deploy.runtime import OnnxNetwork
+from detlab.deploy.layouts import ExportHeader
+from detlab.deploy.runtime import open_exported
 from detlab.models.activations import ACTIVATIONS, Elementwise
 from detlab.models.catalogue import shipped_models
 from detlab.utils.errors import DetlabError
@@ -53,7 +53,7 @@ def assert_same_outputs(path, model, shape):
     images = torch.rand(shape, generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
         expected = model.decode(model(images))
-    boxes, scores = OnnxNetwork(path)(images)
+    boxes, scores = open_exported(path)(images)
     torch.testing.assert_close(boxes, expected[0], atol=0.02, rtol=1e-4)
     torch.testing.assert_close(scores, expected[1], atol=1e-6, rtol=5e-3)
 
@@ -63,7 +63,7 @@ def assert_same_outputs(path, model, shape):
 def test_every_family_exports_at_any_size(name, lively, tmp_path):
     model = lively(name, bias=1.5)  # where the activations are nearly straight, and do not magnify rounding
     exported = export_onnx(model, tmp_path / "model.onnx", 64, dynamic=True)
-    assert set(exported.operators) <= TENSORRT
+    assert exported.network.session.operators() <= TENSORRT
     assert_same_outputs(tmp_path / "model.onnx", model, (3, 3, 64, 160))
 
 
@@ -73,7 +73,7 @@ def test_every_activation_exports_fused_and_native(act, lively, tiny, tmp_path):
     model, path = lively(tiny["model"], act=act), tmp_path / "model.onnx"
     exported = export_onnx(model, path, 32)
     onnx.checker.check_model(path, full_check=True)
-    assert set(exported.operators) <= TENSORRT - {"BatchNormalization", "Shape"}
+    assert exported.network.session.operators() <= TENSORRT - {"BatchNormalization", "Shape"}
     if act in NATIVE:
         operators = [node.op_type for node in onnx.load(path).graph.node]
         assert operators.count(NATIVE[act]) == len(model.sites()) + (act == "sigmoid")
@@ -89,7 +89,7 @@ def test_a_file_scores_what_its_weights_score(options, trained, shapes, tmp_path
 
 
 def test_a_file_carries_its_classes_and_size(static, trained, val_images):
-    network, model = OnnxNetwork(static), detlab.load(trained)
+    network, model = open_exported(static), detlab.load(trained)
     assert (network.class_names, network.imgsz, network.header.activations) == (model.class_names, 64, ("silu",))
     ours, theirs = (detlab.Predictor(file, conf=0.1)(val_images[0])[0] for file in (static, trained))
     assert ours.classes == theirs.classes != ()
@@ -116,7 +116,7 @@ def test_an_nms_free_model_gives_its_best_rows(dynamic, lively, tiny, tmp_path):
     boxes, scores = (dense[0].detach() for dense in model.decode(model(images)))
     anchor, label = divmod(int(scores.argmax()), 3)
     assert rows.shape == (1, 300 if dynamic else 60, 6)
-    assert set(exported.operators) <= TENSORRT
+    assert exported.network.session.operators() <= TENSORRT
     np.testing.assert_allclose(rows[0, 0], [*boxes[anchor], scores.max(), label], atol=1e-3)
     np.testing.assert_allclose(rows[0, :, 4], scores.flatten().topk(rows.shape[1]).values, atol=1e-6)
 
@@ -124,7 +124,7 @@ def test_an_nms_free_model_gives_its_best_rows(dynamic, lively, tiny, tmp_path):
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 99))
 def test_unpacking_undoes_packing(batch, anchors, classes, nms_free, seed):
     facts = {"class_names": None, "imgsz": 64, "stride": 32, "dynamic": True, "activations": ()}
-    header = OnnxHeader(classes=classes, layout="ultralytics", nms_free=nms_free, **facts)
+    header = ExportHeader(classes=classes, layout="ultralytics", nms_free=nms_free, **facts)
     random = torch.Generator().manual_seed(seed)
     boxes, scores = (torch.rand(batch, anchors, width, generator=random) + 0.01 for width in (4, classes))
 
@@ -199,7 +199,7 @@ def test_mistakes_with_a_file(static, shapes, tmp_path):
     del foreign.metadata_props[:]
     onnx.save(foreign, tmp_path / "foreign.onnx")
     for file, options, message in [
-        (tmp_path / "cut.onnx", {}, r"cut\.onnx: ONNX Runtime cannot load it"),
+        (tmp_path / "cut.onnx", {}, r"cut\.onnx has no 'detlab' metadata, so it is cut short"),
         (tmp_path / "foreign.onnx", {}, "Make it with `detlab export`"),
         (tmp_path / "absent.onnx", {}, "cannot be read"),
         (static, {"imgsz": 96}, "64 × 64 pixels only"),
