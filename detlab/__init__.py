@@ -18,6 +18,7 @@ _HOMES = {
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
+    "register_target": "detlab.deploy.targets",
     "DetlabError": "detlab.utils.errors",
 }
 __all__ = list(_HOMES)
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from detlab.api.swapping import swap as swap
     from detlab.api.training import train as train
     from detlab.api.validation import val as val
+    from detlab.deploy.targets import register_target as register_target
     from detlab.models.activations import register_activation as register_activation
     from detlab.models.blocks.registry import register_block as register_block
     from detlab.models.catalogue import build_model as build_model
