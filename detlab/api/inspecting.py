@@ -10,6 +10,7 @@ from detlab.models.summary import Summary, inspect_model
 from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights
 from detlab.utils.errors import DetlabError
+from detlab.utils.remote_files import local_file
 
 if TYPE_CHECKING:
     from detlab.deploy.pricing import TargetCost
@@ -40,7 +41,8 @@ def describe_model(
     from detlab.deploy.pricing import costs_on
     from detlab.deploy.targets import find_target
 
-    trained = load_weights(Path(model)) if Path(model).suffix.lower() in WEIGHT_SUFFIXES else None
+    file = local_file(model)
+    trained = load_weights(file) if file.suffix.lower() in WEIGHT_SUFFIXES else None
     spec = trained.spec if trained else load_spec(model, scale)
     priced = Detector(spec.changed(act=act, classes=nc).without_downloads())
     if trained:  # an NPU compresses the weights, so their values count
