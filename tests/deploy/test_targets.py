@@ -49,9 +49,10 @@ def test_every_activation_stays_on_the_npu_and_close_to_float(act, lively, tiny)
 
 @pytest.mark.slow
 def test_an_operator_that_the_npu_lacks_is_counted(lively, tiny):
-    target = find_target(U55)
-    network = export_model(lively(tiny["model"]), target.format, (64, 64), layout="raw").network
-    assert vela.estimate(network.contents[0], U55, head=5).fallbacks["CONV_2D"] == 19  # in float
+    model = lively(tiny["model"])
+    in_float = export_model(model, find_target(U55).format, (64, 64), layout="raw").network
+    convolutions = sum(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    assert vela.estimate(in_float.contents[0], U55, head=5).fallbacks["CONV_2D"] == convolutions
 
 
 @pytest.mark.slow
