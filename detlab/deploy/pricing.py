@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from detlab.data.dataset import Dataset
 from detlab.deploy import vela
@@ -78,7 +78,7 @@ def costs_on(
         times = _on_board(target, timed) if target.timer else latencies(timed, imgsz, seconds)
         for name, time in zip(networks, times, strict=True):
             figures[name]["latency_ms"] = time
-    facts = {"target": target.name, "int8": target.int8, "estimated": target.estimated}
+    facts: dict[str, Any] = {"target": target.name, "int8": target.int8, "estimated": target.estimated}
     return {name: TargetCost(**facts | each) for name, each in figures.items()}
 
 

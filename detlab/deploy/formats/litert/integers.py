@@ -1,7 +1,7 @@
 """A float program made integer from input to output, by LiteRT's 8-bit scheme (Jacob et al., arXiv 1712.05877)."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ def make_integer(program: Program, ranges: Ranges) -> None:
             scale, operator.output.zero = FIXED[operator.kind]
             operator.output.scale = np.array(scale)
         if operator.kind.endswith("CONV_2D"):
-            _quantise_weights(*operator.inputs, axis=0 if operator.kind == "CONV_2D" else 3)
+            _quantise_weights(operator)
         for operand in filter(_is_float, operator.inputs):
             if operand.constant is not None:
                 if operand.scale is None:
@@ -83,15 +83,16 @@ def _is_float(operand: Operand) -> bool:
     return operand.constant is None or operand.constant.dtype == np.float32
 
 
-def _set_scale(operands: Any, low: float, high: float) -> None:
+def _set_scale(operands: Iterable[Operand], low: float, high: float) -> None:
     low, high = min(float(low), 0), max(float(high), 0)
     scale = max(high - low, LEAST_RANGE) / 255
     for operand in operands:
         operand.scale, operand.zero = np.array(scale, np.float32), round(-128 - low / scale)
 
 
-def _quantise_weights(x: Operand, weight: Operand, bias: Operand, axis: int) -> None:
+def _quantise_weights(convolution: Operator) -> None:
     """Give each channel its own scale, which is large enough for its bias to fit 32 bits."""
+    (x, weight, bias), axis = convolution.inputs, 0 if convolution.kind == "CONV_2D" else 3
     assert weight.constant is not None and bias.constant is not None and x.scale is not None
     largest = np.abs(weight.constant).max(axis=tuple({0, 1, 2, 3} - {axis}), keepdims=True)
     for_bias = np.abs(bias.constant).reshape(largest.shape) / x.scale / 2**30
