@@ -17,7 +17,8 @@ from detlab.data.extra_transforms import ExtraTransforms
 from detlab.data.images import find_range
 from detlab.data.pixel_range import FULL, PixelRange, describe
 from detlab.data.readers import VERSION, Data, read_data
-from detlab.data.visibility import box_sides
+from detlab.data.sampler import Sampler
+from detlab.data.visibility import box_sides, fitting_imgsz
 from detlab.models.catalogue import load_spec
 from detlab.models.code_digests import code_digest
 from detlab.models.detector import Detector
@@ -27,7 +28,7 @@ from detlab.training.checks import check_choices
 from detlab.training.identity import BY_NAME, CODE, CONTENT, INITIAL_WEIGHTS
 from detlab.training.objective import ModelLoss
 from detlab.training.plugins import plugins_of
-from detlab.training.resolve import DEFAULT_MODEL, least_size, resolve
+from detlab.training.resolve import DEFAULT_MODEL, choose_tile, least_size, resolve
 from detlab.training.schedule import Phase, size_phases
 from detlab.training.seen_images import are_seen, range_for, record_of, trained_on
 from detlab.utils.console import log
@@ -109,7 +110,7 @@ def make_plan(
         data = data.with_range(model.pixel_range)
     ModelLoss(model, settings.loss)  # which raises if the head has none, or if the user's fails
     imgsz = model.imgsz or DEFAULT_IMGSZ
-    phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz))
+    phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz, model.tile or 0))
     resolved = resolve(settings, model, data, device, phases, remote)
     digests = {name: file_digests(split.paths()) for name, split in data.splits.items()}
     seen = trained_on(settings.weights) if settings.weights else None
@@ -141,11 +142,15 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
     model = Detector(spec.changed(act=settings.act, classes=None if swapping else len(train.classes)), settings.seed)
     model.class_names = source.class_names if source and swapping else train.classes if train.named else None
 
-    imgsz = (source and source.imgsz) or DEFAULT_IMGSZ if settings.imgsz == "auto" else settings.imgsz
+    may_tile = settings.tile == "auto" and not (swapping or settings.augment.albumentations)
+    usual = fitting_imgsz(train) if may_tile else DEFAULT_IMGSZ
+    imgsz = (source and source.imgsz) or usual if settings.imgsz == "auto" else settings.imgsz
     if imgsz % model.stride or imgsz < 2 * model.stride:
         fitting = max(math.ceil(imgsz / model.stride), 2) * model.stride
         raise DetlabError(f"--imgsz {imgsz} is not two or more of the model's strides ({model.stride}). Try {fitting}.")
     model.imgsz = imgsz
+    tile = choose_tile(settings, train, imgsz, source if swapping else None)
+    model.tile = tile or None
     if source:
         log.info(f"Starting from {settings.weights}.")
         if reset := transfer(source, model):
@@ -153,7 +158,8 @@ def _make_model(settings: Settings, source: Detector | None, train: Dataset, swa
         if source.site_activations() != model.site_activations() and not swapping:
             log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
     else:
-        model.head.adapt(box_sides(train, imgsz), train.labels[~train.crowd], len(train), imgsz, settings.priors)
+        images = Sampler(train, tile).per_epoch
+        model.head.adapt(box_sides(train, imgsz, tile), train.labels[~train.crowd], images, imgsz, settings.priors)
 
     parameters = dict(model.named_parameters())
     weightless = {f"model.{index}" for index, layer in enumerate(model.model) if not list(layer.parameters())}
