@@ -16,8 +16,10 @@ from torch import nn
 import detlab
 from detlab.api.networks import open_network
 from detlab.cli.main import main
+from detlab.data.readers import read_data
 from detlab.deploy.export import export_model
 from detlab.deploy.formats import FORMATS, litert
+from detlab.deploy.quantise import calibration_inputs
 from detlab.models.activations import ACTIVATIONS, Elementwise
 from detlab.models.weights import save_weights
 from detlab.utils.errors import DetlabError
@@ -41,7 +43,7 @@ def test_every_file_scores_and_finds_what_its_weights_do(format, layout, trained
     network = open_network(result.path)
     assert (result.format, network.tile, network.confidence) == (format, 48, 0.3)
     assert sorted(tmp_path.iterdir()) == sorted([weights, *result.files])
-    assert result.AP["fp32"] == pytest.approx(detlab.val(trained, shapes).metrics["AP"], abs=0.002)
+    assert result.AP["fp32"] == pytest.approx(detlab.val(weights, shapes).metrics["AP"], abs=0.002)
 
     path = export(trained, tmp_path, format, layout=layout).path
     ours, theirs = (detlab.Predictor(file, conf=0.1)(val_images[0])[0] for file in (path, trained))
@@ -92,6 +94,18 @@ def test_litert_is_integer_from_input_to_output(trained, shapes, tmp_path):
     shapes = {"boxes0": [1, 8, 8, 16], "scores0": [1, 8, 8, 3], "boxes1": [1, 4, 4, 16], "scores1": [1, 4, 4, 3]}
     assert {output["name"]: output["shape"].tolist() for output in outputs} == shapes
     assert len({output["quantization"] for output in outputs}) == 4
+
+
+@pytest.mark.slow
+def test_weights_that_take_tiles_are_calibrated_on_tiles(trained, shapes):
+    model, train = detlab.load(trained), read_data(shapes).splits["train"]
+    model.tile = 16
+    network = export_model(model, FORMATS["onnx"], (64, 64)).network
+    tiles = np.concatenate([*calibration_inputs(network, train, 8)])
+    network.tile = None
+    whole = np.concatenate([*calibration_inputs(network, train, 8)])
+    assert tiles.shape == whole.shape
+    assert abs(np.diff(tiles)).mean() < 0.7 * abs(np.diff(whole)).mean()  # since they are enlarged
 
 
 @pytest.mark.slow
