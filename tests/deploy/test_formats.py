@@ -152,6 +152,12 @@ def test_what_a_toolchain_cannot_take_is_named(format, message, trained):
         export_model(model, FORMATS[format], (64, 64))
 
 
+@pytest.mark.slow
+def test_ncnn_refuses_area_attention(lively):
+    with pytest.raises(DetlabError, match=r"ncnn cannot take a Reshape .*model\.6"):
+        export_model(lively("yolo12n"), FORMATS["ncnn"], (64, 64))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

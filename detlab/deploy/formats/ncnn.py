@@ -44,6 +44,10 @@ class Runner(Session):
 def convert(graph: onnx.ModelProto) -> Contents:
     import pnnx
 
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.graph.value_info}
+    for output in (node.output[0] for node in graph.graph.node if node.op_type == "Reshape"):
+        if shapes.get(output) and shapes[output][0].dim_value > 1:  # ncnn has no such axis, and would crash
+            raise UnsupportedError(f"a Reshape that fills the batch axis, as area attention does (at {output})")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.onnx").write_bytes(_with_listed_axes(graph).SerializeToString())
         command = [pnnx.EXEC_PATH, "model.onnx", "fp16=0"]

@@ -200,6 +200,12 @@ class _Translator:
             kind, order = "CONV_2D", CHANNELS_LAST
         self.give(CHANNELS_LAST, kind, operand, self.get(weights, order), bias, **options)
 
+    def on_batchnormalization(self, x: str, *names: str, epsilon: float = 1e-5, **_: Any) -> None:
+        weight, bias, mean, variance = map(self.constant, names)
+        scale = weight / np.sqrt(variance + epsilon)
+        scaled = self.add("MUL", self.get(x, CHANNELS_LAST), _floats(scale))
+        self.give(CHANNELS_LAST, "ADD", scaled, _floats(bias - mean * scale))
+
     def on_pool(self, x: str, kernel_shape: list[int], **node: Any) -> None:
         kind, fill = ("MAX_POOL_2D", -1e30) if self.node.op_type == "MaxPool" else ("AVERAGE_POOL_2D", 0)
         operand, options = self.window(x, kernel_shape, fill, **node)
