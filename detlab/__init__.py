@@ -21,6 +21,7 @@ _HOMES = {
     "build_model": "detlab.models.catalogue",
     "register_activation": "detlab.models.activations",
     "register_block": "detlab.models.blocks.registry",
+    "register_target": "detlab.deploy.targets",
     "register_loss": "detlab.models.losses.registry",
     "register_optimizer": "detlab.training.torch_optimizers",
     "DetlabError": "detlab.utils.errors",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from detlab.api.training import train as train
     from detlab.api.validation import val as val
     from detlab.api.weights import save as save
+    from detlab.deploy.targets import register_target as register_target
     from detlab.models.activations import register_activation as register_activation
     from detlab.models.blocks.registry import register_block as register_block
     from detlab.models.catalogue import build_model as build_model

@@ -39,7 +39,7 @@ class PredictResult:
 
 
 class Predictor:
-    """Weights that are loaded once: ours, a YOLOv5 or Ultralytics `.pt`, or an exported `.onnx`."""
+    """Weights that are loaded once: ours, a YOLOv5 or Ultralytics `.pt`, or an exported file."""
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ def predict(
     A file that cannot be read is named and skipped, and the command's exit status is then 2.
 
     Args:
-        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
+        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported file.
         source: Images, videos, folders of them, or globs. Python also takes RGB arrays, tensors and PIL images.
         imgsz: The long side of an image (the weights' own).
         tile: Cut images into tiles with this side, in their own pixels, or 0 not to (as the weights were trained).

@@ -16,6 +16,7 @@ from detlab.training.results import TrainResult
 from detlab.training.run_folder import resumed_options, resumed_version
 from detlab.training.trainer import fit
 from detlab.utils import ranks
+from detlab.utils.console import log
 from detlab.utils.devices import choose_device
 from detlab.utils.errors import DetlabError
 from detlab.utils.folders import new_folder
@@ -48,6 +49,8 @@ def train(
         return _on_several_devices(settings, out, resume, started)
     with ranks.joined(choose_device(settings.device)):
         plan = make_plan(settings, version=resumed_version(out))
+        if plan.new_activations:
+            log.warning("These weights were trained with other activations. `detlab swap` recovers accuracy sooner.")
         folder = Path(out) if out else ranks.on_first(lambda: new_folder("train"))
         return fit(plan, folder, resume=resume, started=started, callbacks=callbacks)
 

@@ -37,7 +37,7 @@ def val(
     """Score weights or a COCO results file, choose a confidence, and explain the mistakes.
 
     Args:
-        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported .onnx.
+        weights: Ours, a YOLOv5 or Ultralytics .pt, or an exported file.
         data: A dataset folder or a dataset YAML.
         split: The split to score. Of data with no val split, val is all that the weights were not trained on.
         imgsz: The long side of an image (the weights' own).

@@ -14,6 +14,7 @@ from detlab.cfg.settings import Settings
 from detlab.data.readers import VERSION
 from detlab.deploy.alignment import align
 from detlab.deploy.distillation import Distillation
+from detlab.deploy.formats import format_of
 from detlab.deploy.latency import latencies
 from detlab.deploy.sources import some_pictures
 from detlab.evaluation.inference import TorchNetwork, letterbox
@@ -74,7 +75,7 @@ def plan_swap(settings: Settings, version: int = VERSION) -> SwapPlan:
         raise DetlabError("swap needs --weights, the trained model, and --act, the activation to give it.")
     if settings.model:
         raise DetlabError("swap keeps the network that is in --weights. Leave --model out.")
-    if settings.weights.suffix.lower() == ".onnx":
+    if format_of(settings.weights):
         raise DetlabError(f"{settings.weights} cannot be trained. Give --weights the file that it was exported from.")
     original = load_weights(settings.weights)
     plan = SwapPlan(**vars(make_plan(settings, swapping=True, version=version)), original=original)

@@ -43,6 +43,7 @@ class Plan:
     phases: list[Phase]
     source: str | None  # a digest of the weights that it starts from
     digests: dict[str, NDArray[np.uint64]]  # of each split's image files
+    new_activations: bool  # other than those that its weights were trained with
     command: ClassVar[str] = "train"  # that continues the run
 
     @cached_property
@@ -111,7 +112,8 @@ def make_plan(
     if count := int(are_seen(data.splits["val"], digests["val"], seen).sum()):
         log.warning(f"{settings.weights} was trained on {count:,} of the val images, which flatters the score.")
         data = replace(data, counts=data.counts | {"val_images_trained_on": count})
-    return Plan(resolved, data, model, device, phases, digest(source.state_dict()) if source else None, digests)
+    start, changed = (digest(source.state_dict()), model.changes_activations_of(source)) if source else (None, False)
+    return Plan(resolved, data, model, device, phases, start, digests, changed)
 
 
 def _pixel_range(settings: Settings, source: Detector | None, data: Data, swapping: bool) -> PixelRange | None:

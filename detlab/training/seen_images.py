@@ -1,7 +1,7 @@
 """What a weights file was trained on: which images, so that no score rests on them unsaid, and which pixel range."""
 
-import json
 import os
+import re
 import zlib
 from base64 import b64decode
 from collections.abc import Sequence
@@ -22,9 +22,11 @@ from detlab.training.identity import BY_NAME, after_move, read_record
 from detlab.training.results import CONFIG
 from detlab.utils.console import log
 from detlab.utils.errors import DetlabError
+from detlab.utils.files import read_bytes
 
 STEPS, OFFSET = 1000, 0.31831  # to round boxes by. No written coordinate lies on an edge with this offset.
 BEYOND_CHANCE = 10
+EXPORTED = {".onnx": "", ".tflite": "", ".xml": ".bin", ".param": ".bin"}  # with where else the header is
 
 
 def trained_on(weights: Path) -> NDArray[np.uint32] | None:
@@ -33,7 +35,7 @@ def trained_on(weights: Path) -> NDArray[np.uint32] | None:
         return np.zeros(0, SHORT_DIGEST)
     if (record := _record(weights)) is not None:
         return np.frombuffer(record, SHORT_DIGEST)
-    splits = _run_data(weights.parent) if weights.suffix.lower() != ".onnx" else None
+    splits = _run_data(weights.parent) if weights.suffix.lower() not in EXPORTED else None
     return record_of(splits, file_digests(splits["train"].paths())) if splits else None
 
 
@@ -98,14 +100,11 @@ def old_range(weights: Path) -> PixelRange | None:
 
 
 def _record(weights: Path) -> bytes | None:
-    if weights.suffix.lower() != ".onnx":
+    if (suffix := weights.suffix.lower()) not in EXPORTED:
         return read_weights(weights)[1].trained_on
-    with suppress(Exception):  # whatever is wrong with the file is named by what opens it
-        import onnx
-
-        metadata = {entry.key: entry.value for entry in onnx.load(weights, load_external_data=False).metadata_props}
-        return b64decode(json.loads(metadata["detlab"])["trained_on"])
-    return None
+    content = read_bytes(weights.with_suffix(EXPORTED[suffix] or weights.suffix), limit=2**31)
+    found = re.search(rb'"trained_on":"([^"]*)"', content)
+    return b64decode(found[1]) if found else None
 
 
 def _run_data(folder: Path) -> dict[str, Dataset] | None:
