@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,15 +19,19 @@ from detlab.evaluation.inference import Network, default_batch
 from detlab.evaluation.validator import Validator
 from detlab.training.checkpoints import TrainState
 from detlab.training.plan import Plan
+from detlab.training.validation import loss_images
 from detlab.utils import ranks
 from detlab.utils.console import log
+from detlab.utils.drawing import figure
 
 Clock = Callable[[], float]
 
-MARGIN = 1.3  # on the timings that a time budget keeps back for its end
+MARGIN = 1.1  # on the timings that a time budget keeps back for its end
 IMAGE_SECONDS = 0.002  # to score a validation image, and write its detections
-EXIT_SECONDS, PLOT_SECONDS = 1.5, 2.5
+EXIT_SECONDS = 0.5
+PLOTS = 14  # a run's last plots and its report take as long as this many empty plots
 LEAST_TIMED_IMAGES = 4
+LOSS_COST = 2  # of an image's validation loss, in validated images
 
 
 def make_budget(plan: Plan, state: TrainState, started: float, clock: Clock) -> "Budget":
@@ -102,11 +108,12 @@ class TimeBudget(Budget):
         self._step_seconds = deque([0.0], maxlen=2)  # a step that is slow only once, as at a new size, does not count
         self._phase: int | None = None
         self._closing_seconds = len(plan.data.splits["val"]) * IMAGE_SECONDS + EXIT_SECONDS
-        if plan.settings.plots:
-            self._closing_seconds += PLOT_SECONDS
 
     def start(self, validator: Validator, network: Callable[[], Network]) -> None:
         self.validation_seconds = self._time_validation(validator, network())
+        self.validation_seconds *= 1 + LOSS_COST * loss_images(validator.dataset) / len(validator.dataset)
+        if self.settings.plots:
+            self._closing_seconds += PLOTS * self._time_plot()
         super().start(validator, network)
 
     def progress(self) -> float:
@@ -141,6 +148,15 @@ class TimeBudget(Budget):
         """Return the seconds for one more step, the last validation, the checkpoint and the plots."""
         timed = self.validation_seconds + self.checkpoint_seconds
         return min(self._step_seconds) + MARGIN * timed + self._closing_seconds
+
+    def _time_plot(self) -> float:
+        """Return the seconds of an empty plot. The first also imports what the last plots will need."""
+        with TemporaryDirectory() as folder:
+            for _ in range(2):
+                began = self.clock()
+                with figure(Path(folder, "plot.png")) as drawing:
+                    drawing.subplots()
+        return self.clock() - began
 
     def _time_validation(self, whole: Validator, network: Network) -> float:
         """Estimate a validation's seconds from a few of its images. The first pass warms up."""

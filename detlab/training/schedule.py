@@ -11,7 +11,7 @@ from detlab.training.torch_optimizers import own_defaults
 USUAL_STEPS, USUAL_EPOCHS = 1000, 100
 # Fine-tuning's learning rate, as a share of that from scratch: for the head, and where all layers take one rate.
 HEAD_LR, ONE_RATE_LR = 0.4, 0.25
-PRETRAINED_LR = 0.15
+PRETRAINED_LR, MOST_PRETRAINED_LR = 0.12, 0.3  # as shares of the head's, in the usual epochs and in few
 
 
 class Hyperparameters(NamedTuple):
@@ -41,10 +41,11 @@ class Phase(NamedTuple):
 
 def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float, pretrained: bool) -> dict[str, Any]:
     """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length."""
+    # Overfitting and forgetting take many passes over the data. Before that, guarding against them slows learning.
+    caution = min(epochs / USUAL_EPOCHS, 1) ** (1 / 3)
     chosen: dict[str, Any] = {
-        # Augmentation is against overfitting, which takes many passes over the data. Before that, it slows learning.
-        "augment": settings.augment.at_strength(min(epochs / USUAL_EPOCHS, 1) ** (1 / 3)),
-        "pretrained_lr": PRETRAINED_LR if pretrained else 1.0,
+        "augment": settings.augment.at_strength(caution),
+        "pretrained_lr": round(min(PRETRAINED_LR / caution, MOST_PRETRAINED_LR), 3) if pretrained else 1.0,
     }
     if settings.optimizer not in OPTIMIZERS:
         return own_defaults(settings) | chosen

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from detlab.data.loader import Batch
-from detlab.evaluation.scores import Scores
 from detlab.training import run_folder
 from detlab.training.batches import checksum, make_loader
 from detlab.training.budget import Clock, make_budget
@@ -166,9 +165,8 @@ class Trainer:
         *loss_sums, count = ranks.mean(self.step.loss_sums).tolist()
         self.step.loss_sums.zero_()
         self._refuse_divergence(state.finished and self.step.skipped.item() > self.step.updates.item())
-        scores = None
-        if state.finished or (epoch % settings.val_every == 0 and self.budget.affords_validation()):
-            scores = self._validate()
+        due = state.finished or (epoch % settings.val_every == 0 and self.budget.affords_validation())
+        validated = self._validate() if due else dict.fromkeys(("AP", "AP50", "validation_loss"))
 
         before = state.history[-1] if state.history else {"step": 0, "training_seconds": 0, "waiting_seconds": 0}
         took = state.training_seconds - before["training_seconds"]
@@ -179,9 +177,7 @@ class Trainer:
             "imgsz": scheduled.imgsz,
             "lr": scheduled.hyperparameters.lr,
             **{f"loss/{term}": total / count if count else None for term, total in losses},
-            "AP": scores and scores.mAP,
-            "AP50": scores and scores.mAP50,
-            "validation_loss": scores and self.validation.loss(),
+            **validated,
             "skipped_steps": int(self.step.skipped),
             "images_per_second": (state.step - before["step"]) * settings.batch / took,
             "waiting_share": (state.waiting_seconds - before["waiting_seconds"]) / took,
@@ -193,18 +189,17 @@ class Trainer:
         if ranks.broadcast(self.callbacks.run.stopping) and not state.finished:
             log.info(f"A callback ends the run after epoch {epoch}. It is scored at {settings.imgsz} px.")
             state.work, self.validation.imgsz = 1.0, settings.imgsz
-            scores = self._validate()
-            row |= {"AP": scores.mAP, "AP50": scores.mAP50}
+            row |= self._validate()
         hurry_if_stalled(self.plan, state, self._progress(), self.budget.epochs())
 
     def _progress(self) -> float:
         return max(self.budget.progress(), self.state.hurried(self.state.step + 0.5))
 
-    def _validate(self) -> Scores:
-        began, scores = self.clock(), self.validation.run()
+    def _validate(self) -> Row:
+        began, scores, loss = self.clock(), self.validation.run(), self.validation.loss()
         if self.validation.imgsz == self.settings.imgsz:
             self.budget.validation_seconds = self.clock() - began
-        return scores
+        return {"AP": scores.mAP, "AP50": scores.mAP50, "validation_loss": loss}
 
     def _save_checkpoint(self) -> None:
         self.checkpointer.save(self.validation.model, self.step.state_dict() | {"checksum": self.checksum}, self.state)

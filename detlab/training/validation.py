@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from statistics import fmean
 
+from detlab.data.dataset import Dataset
 from detlab.evaluation.inference import TorchNetwork
 from detlab.evaluation.operating_point import Sweep
 from detlab.evaluation.records import Detections
@@ -19,7 +20,10 @@ from detlab.training.step import TrainStep
 from detlab.training.validation_loss import image_losses
 from detlab.utils import ranks
 
-LOSS_IMAGES = 8, 128  # the least and the most
+
+def loss_images(dataset: Dataset) -> int:
+    """Return how many of the validation images give the loss that a run logs."""
+    return min(max(len(dataset) // 12, 6), 128, len(dataset))
 
 
 class Validation:
@@ -65,8 +69,7 @@ class Validation:
     def loss(self) -> float:
         """Return the loss at the size being trained, on a fixed sample that costs a fraction of a validation."""
         images, loss = self.validator.dataset, self.plan.settings.loss
-        most = min(max(len(images) // 8, LOSS_IMAGES[0]), LOSS_IMAGES[1])
-        return fmean(image_losses(self._ema_model(), images, loss, self.imgsz, self.plan.device, most))
+        return fmean(image_losses(self._ema_model(), images, loss, self.imgsz, self.plan.device, loss_images(images)))
 
     def finish(self) -> Scores:
         """Write the last detections, their plots and their report, and return their scores and analysis."""
