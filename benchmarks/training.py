@@ -1,6 +1,6 @@
 """Training beside Ultralytics. Each run is a fresh process, and the sides take turns.
 
-python benchmarks/training.py time-to-ap --data DATA --out DIR --epochs 8
+python benchmarks/training.py time-to-ap --data DATA --out DIR --epochs 8 [--weights FILE]
 python benchmarks/training.py reference --data DATA --out DIR
 python benchmarks/training.py throughput --out DIR [--data DATA] [--device 0 --imgsz 640 --batch 128]
 python benchmarks/training.py profile --out DIR [--data DATA] [--device 0 --imgsz 640 --batch 128 --set compile=true]
@@ -42,6 +42,8 @@ class Bench:
     images: int | None = None
     """How many training images to make: by repeating the data's validation images, or by generating them (512)."""
     model: str = "yolov8n"
+    weights: Path | None = None
+    """A .pt file that both sides fine-tune, in place of the model."""
     imgsz: int = 320
     batch: int = 16
     device: str = "cpu"
@@ -59,6 +61,8 @@ class Bench:
             self.data = self.data or write_shapes(self.out / "shapes", train=self.images or 512, val=64, size=640)
             self.peer_data = peer.yolo_copy(self.data, self.out / "peer-data")
         self.shared = {key: getattr(self, key) for key in ("model", "imgsz", "batch", "device", "threads")}
+        if self.weights:
+            self.shared |= {"model": "", "weights": str(self.weights.resolve())}
 
     def ours(self, name: str, *command: str, **options) -> dict:
         settings = [f"--set={key}={value}" for key, value in (self.shared | {"plots": False} | options).items()]

@@ -2,6 +2,7 @@
 
 `version1` and `version2` hold a stopped run and a finished study. `version1_rules` holds those whose data version 1
 read in its own way: with a made split, with shared images, and with difficult objects and a plug-in.
+`version1_weights` holds a stopped run and a study that fine-tune weights of other classes.
 
 Never write an archive again. A new format version gets another, from the release that introduces it.
 """
@@ -67,6 +68,18 @@ def write_rules() -> None:
     detlab.ablate("study.yaml", seeds=1, epochs=2, draws=20, jobs=1, out="study", **OPTIONS | {"data": "voc"})
 
 
+def write_fine_tuning() -> None:
+    write_shapes(Path("data"), train=16, val=8, size=64)
+    shutil.copytree("data", "other")
+    Path("other/data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {list('abcdefghijkl')}\n")
+    Path("model.yaml").write_text(MODEL.replace("AnchorDetect, anchors: 1", "Detect, bins: 2"))
+    trained = detlab.train(epochs=10, plots=False, out="source", **OPTIONS | {"data": "other/data.yaml"})
+    options = OPTIONS | {"model": None, "weights": shutil.copy(trained.weights, "start.safetensors")}
+    shutil.rmtree("other"), shutil.rmtree("source")
+    train_whole_and_stopped(Path(), options)
+    detlab.ablate(acts=["silu", "relu"], seeds=1, epochs=3, draws=20, jobs=1, out="study", **options)
+
+
 def train_whole_and_stopped(folder: Path, options: dict) -> None:
     detlab.train(epochs=3, plots=False, out=folder / "whole", **options)
     stop = mock.patch.object(Trainer, "_end_epoch", autospec=True)
@@ -80,7 +93,7 @@ if __name__ == "__main__":
     archive, sys.argv = Path(__file__).resolve().with_name(f"{sys.argv[1]}.zip"), ["detlab"]
     assert not archive.exists()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        write_rules() if archive.stem.endswith("_rules") else write_folders()
+        {"rules": write_rules, "weights": write_fine_tuning}.get(archive.stem.partition("_")[2], write_folders)()
         shutil.rmtree("study/figures")
         for path in (path for path in Path().rglob("*") if path.suffix in (".json", ".yaml", ".log", ".html")):
             path.write_text(path.read_text().replace(f"{folder}/", ""))

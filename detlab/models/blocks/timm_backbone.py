@@ -1,5 +1,6 @@
 """Backbones from timm, with their activations made into sites."""
 
+import logging
 from collections import defaultdict
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -70,11 +71,15 @@ def _create(name: str, pretrained: bool) -> Any:
     if not timm.is_model(name):
         nearest = suggest(name, timm.list_models()).partition("Choices")[0]
         raise DetlabError(f"timm has no model '{name}'. `timm.list_models()` lists them. {nearest}".strip())
+    builder = logging.getLogger("timm.models._builder")  # which would warn that the classifier's weights are left over
+    was_disabled, builder.disabled = builder.disabled, True
     try:
         return timm.create_model(name, pretrained=pretrained, features_only=True)
     except Exception as error:  # the hub's client alone has a dozen kinds
         remedy = " Check the connection, or set `pretrained: false`." if pretrained else ""
         raise DetlabError(f"timm cannot make '{name}': {error}{remedy}") from error
+    finally:
+        builder.disabled = was_disabled
 
 
 def _is_activation(module: nn.Module) -> bool:

@@ -1,0 +1,110 @@
+import copy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import detlab
+from detlab.cfg.loader import load_settings
+from detlab.training.plan import make_plan
+
+
+@pytest.fixture(scope="module")
+def pretrained(tiny, tmp_path_factory):
+    """Weights of 40 classes, whose class branch is wider than that of a new model with 3."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    shutil.copytree(tiny["data"].parent, folder / "data")
+    names = ["disc", *(f"other{index}" for index in range(39))]
+    (folder / "data/data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}\n")
+    return detlab.train(**tiny | {"data": folder / "data/data.yaml"}, out=folder / "run").weights
+
+
+@pytest.fixture
+def tuning(tiny, pretrained):
+    return {key: value for key, value in tiny.items() if key != "model"} | {"weights": pretrained}
+
+
+@pytest.mark.parametrize("names_model", [False, True])
+def test_the_class_branch_is_kept_and_new_classes_start_from_the_priors(tiny, tuning, pretrained, names_model):
+    source, new = detlab.load(pretrained), make_plan(load_settings(tiny)).model
+    model = make_plan(load_settings(tuning | ({"model": tiny["model"]} if names_model else {}))).model
+    for name, tensor in model.state_dict().items():
+        if ".cv3." in name and name.endswith((".2.weight", ".2.bias")):
+            assert torch.equal(tensor[0], source.state_dict()[name][0])
+            assert name.endswith("weight") or torch.equal(tensor[1:], new.state_dict()[name][1:])
+        else:
+            assert torch.equal(tensor, source.state_dict()[name]), name
+
+
+def test_pretrained_layers_keep_their_statistics_and_move_less(tuning, pretrained, tmp_path):
+    def changes(**options):
+        after = detlab.load(detlab.train(**tuning, **options, out=tmp_path / str(len(options))).weights).state_dict()
+        before = detlab.load(pretrained).state_dict()
+        names = "model.3.cv1.conv.weight", "model.3.cv1.bn.running_var", "model.5.cv2.0.0.bn.running_var"
+        return [float((after[name] - before[name]).norm()) for name in names]
+
+    (weights, statistics, head), alike = changes(lr=0.01), changes(lr=0.01, pretrained_lr=1, freeze_bn=False)
+    assert 0.2 < weights / alike[0] < 0.4
+    assert statistics == 0 < min(head, alike[1])
+
+
+@pytest.mark.parametrize("cause", ["untrained", "activation", "recipe"])
+def test_all_layers_learn_alike_where_there_is_nothing_to_protect(tiny, tuning, tmp_path, cause):
+    untrained = detlab.save(detlab.build_model(tiny["model"]), tmp_path / "new.safetensors")
+    options = {"untrained": {"weights": untrained}, "activation": {"act": "relu"}, "recipe": {"recipe": "reference"}}
+    settings = make_plan(load_settings(tuning | options[cause])).settings
+    assert (settings.pretrained_lr, settings.freeze_bn) == (1, False)
+
+
+def test_layers_behind_a_new_one_are_not_taken_for_pretrained(tiny, tuning, tmp_path):
+    document = yaml.safe_load(Path(tiny["model"]).read_text())
+    document["backbone"][3]["repeats"] = 2
+    (tmp_path / "deeper.yaml").write_text(yaml.safe_dump(document))
+    assert make_plan(load_settings(tuning | {"model": tmp_path / "deeper.yaml"})).model.pretrained_layers == {0, 1, 2}
+
+
+def test_folding_fixed_statistics_changes_no_gradient(pretrained):
+    plain = detlab.load(pretrained).model[1].requires_grad_()
+    folded, images = copy.deepcopy(plain).train(), torch.randn(2, 16, 8, 8, generator=torch.Generator().manual_seed(0))
+    folded.bn.eval()
+    gradients = [torch.autograd.grad(each(images).square().sum(), [*each.parameters()]) for each in (plain, folded)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_a_model_in_memory_stands_for_its_file(tuning, pretrained, tmp_path, monkeypatch):
+    monkeypatch.setenv("DETLAB_CACHE", str(tmp_path / "cache"))
+    from_file = detlab.train(**tuning, out=tmp_path / "file")
+    from_memory = detlab.train(**tuning | {"weights": detlab.load(pretrained)}, out=tmp_path / "memory")
+    assert from_memory.weights.read_bytes() == from_file.weights.read_bytes()
+    assert detlab.train(resume=True, out=tmp_path / "memory").metrics == from_file.metrics
+
+    model, images = detlab.load(from_file.weights), tuning["data"].parent / "images/val"
+    assert detlab.val(model, tuning["data"], device="cpu").metrics == from_file.metrics
+    found = detlab.predict(model, images, conf=0.001).objects
+    assert found == detlab.predict(from_file.weights, images, conf=0.001).objects != {}
+    with torch.no_grad():
+        for output in model.head.class_rows():
+            output.bias -= 100
+    assert not detlab.predict(model, images, conf=0.001).objects
+
+
+def test_the_validation_loss_is_logged_with_each_validation(tiny, tmp_path):
+    rows = []
+    watcher = type("Watcher", (), {"on_epoch": lambda self, row: rows.append(row)})()
+    detlab.train(**tiny | {"epochs": 6, "val_every": 2}, callbacks=[watcher], out=tmp_path)
+    losses = [row["validation_loss"] for row in rows]
+    assert losses[::2] == [None] * 3
+    assert losses[1] > losses[5] > 0
+
+
+@pytest.mark.slow
+def test_the_shipped_backbone_is_pretrained_and_all_relu(tiny):
+    try:
+        plan = make_plan(load_settings(tiny | {"model": "yolo-mobilenetv4"}))
+    except detlab.DetlabError as error:
+        pytest.skip(f"The weights cannot be downloaded: {error}")
+    assert set(plan.model.site_activations().values()) == {"relu"}
+    assert (plan.model.pretrained_layers, plan.settings.freeze_bn, plan.settings.lr) == ({0}, True, 0.03)
+    assert not make_plan(load_settings(tiny | {"model": "yolo-mobilenetv4", "act": "silu"})).settings.freeze_bn
