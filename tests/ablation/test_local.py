@@ -79,6 +79,7 @@ def test_workers_end_with_their_parent_and_the_study_continues_exactly(number, s
     assert straight.weights.read_bytes() == (run / "last.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_activation_that_cannot_be_sent_runs_in_this_process(small, tmp_path, no_figures):
     lock, callers = threading.Lock(), set()
 

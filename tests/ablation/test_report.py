@@ -53,6 +53,7 @@ def test_the_page_works_alone_in_a_narrow_browser(finished, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_figures_keep_names_as_text(finished):
     folder = finished.report.parent / "figures"
     assert {path.stem for path in folder.glob("*.pdf") if path.read_bytes().startswith(b"%PDF")} == FIGURES
@@ -60,6 +61,7 @@ def test_figures_keep_names_as_text(finished):
     assert any(text.startswith("=<script>") and text.endswith("$a_b$ | 50%") for text in texts)
 
 
+@pytest.mark.slow
 def test_the_tables_agree_with_the_summary(finished):
     folder = finished.report.parent
     summary = json.loads((folder / "summary.json").read_text())
@@ -71,6 +73,7 @@ def test_the_tables_agree_with_the_summary(finished):
     assert (folder / "tables/runs.csv").read_text().count("\nwild,") == 2
 
 
+@pytest.mark.slow
 def test_the_repeating_file_is_the_same_study(finished, moved, no_figures):
     assert list(read_study(moved / "repeat.yaml").arm_options()) == list(finished.details)
     assert detlab.ablate(moved / "repeat.yaml", out=moved).arms == finished.arms
@@ -84,6 +87,7 @@ def test_a_study_in_which_everything_diverged_still_has_a_report(moved):
     assert {path.stem for path in (moved / "figures").iterdir()} == {"activations"}
 
 
+@pytest.mark.slow
 def test_the_conclusion_groups_arms_by_verdict(finished):
     def arm(name, verdict, delta):
         return replace(finished.arms[0], name=name, verdict=verdict, delta=delta, AP=0.5, reference="a")

@@ -16,7 +16,7 @@ from detlab.cli.main import main
 from detlab.data.demo import write_shapes
 from detlab.data.readers import read_data
 from detlab.training.results import read_result
-from detlab.training.validation_loss import validation_loss
+from detlab.training.validation_loss import image_losses
 from detlab.utils.errors import DetlabError
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -41,7 +41,7 @@ def test_a_study_gives_the_validation_loss_of_its_final_weights(finished, small)
     model = detlab.load(finished.report.parent / "runs/silu/seed0/last.safetensors")
     images = read_data(small["data"]).splits["val"]
     stored = json.loads((finished.report.parent / "runs/silu/seed0/validation_loss.json").read_text())["by_image"]
-    assert validation_loss(model, images, Loss(), 64, torch.device("cpu")) == pytest.approx(sum(stored) / 12, rel=1e-4)
+    assert image_losses(model, images, Loss(), 64, torch.device("cpu")) == pytest.approx(stored, rel=1e-4)
     low, high = (loss := finished.arms[1].loss).interval
     assert low < loss.mean - finished.arms[0].loss.mean < high
     assert "one learning rate" not in finished.conditions

@@ -39,6 +39,7 @@ class Brightness:
     """A network whose one box has the brightness of the image's centre as its score."""
 
     classes, class_names, imgsz, nms_free, device = 1, None, None, False, CPU
+    tile = None
 
     def __init__(self):
         self.shapes = []

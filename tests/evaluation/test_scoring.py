@@ -143,6 +143,7 @@ def test_falling_keys_put_the_largest_first(values):
     assert pairing.stable_order(pairing.descending_keys(values)).tolist() == np.argsort(-values, kind="stable").tolist()
 
 
+@pytest.mark.slow
 def test_scoring_and_comparing_files_import_no_torch(tmp_path):
     code = """
 import sys

@@ -16,6 +16,7 @@ class WhiteFinder:
     """A network that reports the white rectangle of each image, as its second class."""
 
     classes, class_names, imgsz, nms_free, device = 2, ("other", "White_Thing"), None, False, torch.device("cpu")
+    tile = None
 
     def padded_size(self, width, height):
         return -(-width // 32) * 32, -(-height // 32) * 32

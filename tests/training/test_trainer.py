@@ -116,7 +116,8 @@ def test_fine_tuning_on_other_classes_keeps_frozen_layers(learnt, tiny, shapes, 
     before, tuned = detlab.load(learnt.weights).state_dict(), detlab.load(result.weights)
     assert (tuned.class_names, tuned.imgsz) == (("a", "b", "c", "d"), 64)
     for name, tensor in tuned.state_dict().items():
-        assert torch.equal(tensor, before[name]) == (int(name.split(".")[1]) < 4), name
+        layer, is_statistic = int(name.split(".")[1]), not name.endswith(("weight", "bias"))
+        assert torch.equal(tensor, before[name]) == (layer < 4 or (layer == 4 and is_statistic)), name
 
 
 @pytest.fixture
@@ -129,7 +130,7 @@ def by_the_clock(tiny, tmp_path):
         @detlab.register_activation("ticking")
         def ticking(x):
             if clock.now:
-                clock.now += image * len(x) if x.is_inference() else next(steps)
+                clock.now += next(steps) if torch.is_grad_enabled() else image * len(x)
             return x.relu()
 
         plan = make_plan(load_settings(tiny | {"epochs": None, "lr": 0.01, "act": "model.0=ticking"} | options))

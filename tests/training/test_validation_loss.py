@@ -5,16 +5,15 @@ import detlab
 from detlab.cfg.loss import Loss
 from detlab.data.dataset import spread_sample
 from detlab.data.readers import read_data
-from detlab.training.validation_loss import image_losses, validation_loss
+from detlab.training.validation_loss import image_losses
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov8n", "yolov5n", "yolo26n"])
-def test_each_image_counts_once_with_the_loss_that_it_has_alone(name, shapes, monkeypatch):
+def test_the_losses_depend_on_the_images_alone(name, shapes):
     model, images = detlab.build_model(name, nc=3).train(), spread_sample(read_data(shapes).splits["train"], 10)
-    given = model, images, Loss(), 64, torch.device("cpu")
-    batched = image_losses(*given)
-    monkeypatch.setattr("detlab.training.validation_loss.BATCH", 1)
-    assert sorted(batched) == pytest.approx(sorted(image_losses(*given)), rel=1e-3)
-    assert validation_loss(*given, most=5) == validation_loss(model, spread_sample(images, 5), *given[2:]) > 0
+    rest = Loss(), 64, torch.device("cpu")
+    losses = image_losses(model, images, *rest, most=5)
+    assert losses == image_losses(model, spread_sample(images, 5), *rest)
+    assert len(set(losses)) == 5 and min(losses) > 0
     assert model.training

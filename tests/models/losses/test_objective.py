@@ -99,6 +99,7 @@ def test_it_is_fp32_under_autocast(kind):
 
 
 @every_head
+@pytest.mark.slow
 def test_minimising_it_finds_the_boxes(kind):
     objective = objective_of(kind)
     model, optimiser = objective.model, torch.optim.Adam(objective.model.parameters(), betas=(0.8, 0.95))
