@@ -67,8 +67,9 @@ def train(data: str, out: Path, *, model: str, threads: int, weights: str | None
     go_offline(out.parent / "peer-settings")
     import torch
     import ultralytics.engine.trainer
-    from ultralytics import YOLO
+    from ultralytics import YOLO, settings
 
+    settings.update(mlflow=False, wandb=False, tensorboard=False, sync=False)  # it would log to any that is installed
     # Its self-check downloads a model on a GPU. On a CPU it answers no, and emulated bf16 would be ten times slower.
     ultralytics.engine.trainer.check_amp = lambda model: next(model.parameters()).is_cuda
     ultralytics.engine.trainer.BaseTrainer.read_results_csv = lambda trainer: {}  # which alone needs polars
