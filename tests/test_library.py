@@ -39,6 +39,14 @@ def test_save_refuses_what_could_not_be_loaded(tiny, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_what_is_not_a_model_or_is_given_under_another_name_is_refused(tiny):
+    model = detlab.build_model(tiny["model"])
+    with pytest.raises(detlab.DetlabError, match="Give a file, or a model"):
+        detlab.val(model.state_dict(), tiny["data"])
+    with pytest.raises(detlab.DetlabError, match="Give a model in memory as weights"):
+        detlab.train(**tiny | {"model": model})
+
+
 SCRIPT = """
 import gc, json, logging, os, random, signal, sys, threading, warnings
 import cv2, matplotlib, numpy as np, PIL.Image, PIL.ImageFile, torch

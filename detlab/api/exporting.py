@@ -26,6 +26,7 @@ class ExportResult:
     pixel_range: (
         tuple[float, float] | Literal["full"] | None
     )  # the values of deep images that the input's 0 and 1 stand for
+    confidence: float | None  # the threshold that the file carries
     opset: int | None  # of an ONNX file
     operators: tuple[str, ...]  # of the fp32 graph
     box_error: float  # the largest difference between that graph and PyTorch, in pixels,
@@ -42,6 +43,7 @@ def export(
     imgsz: list[int] | tuple[int, int] | int | None = None,
     dynamic: bool = False,
     layout: Literal["detlab", "ultralytics", "raw"] | None = None,
+    conf: float | None = None,
     opset: int | None = None,
     int8: bool = False,
     symmetric: bool = False,
@@ -59,6 +61,7 @@ def export(
         dynamic: Take any batch size, and any height and width that are multiples of the stride. ONNX and OpenVINO.
         layout: The outputs: boxes and scores (detlab), the output0 of Ultralytics, or each level's maps with no
             decoding (raw, which is the default for LiteRT's INT8).
+        conf: The threshold that the file carries, for predict's --conf auto (the weights' own).
         opset: Of ONNX, from 13 to 20 (17, or the first that has the activation as one operator).
         int8: Quantise, calibrating on the training images of --data. Not for ncnn.
         symmetric: Give ONNX's INT8 zero points of 0, as TensorRT requires.
@@ -83,6 +86,7 @@ def export(
     from detlab.deploy.layouts import choose_layout
     from detlab.deploy.runtime import FittedNetwork
     from detlab.evaluation.inference import TorchNetwork
+    from detlab.evaluation.postprocess import Thresholds
     from detlab.evaluation.scoring import score
     from detlab.evaluation.validator import Validator, match_classes
     from detlab.training.seen_images import old_range, range_for, trained_on
@@ -110,6 +114,8 @@ def export(
     seen = trained_on(weights)
     model.trained_on = None if seen is None else seen.tobytes()
     model.pixel_range = model.pixel_range or old_range(weights)
+    if conf is not None:
+        model.confidence = Thresholds.parse({"conf": conf}).conf
     if data:
         scored, _ = for_weights(weights, Path(data), "val", skip_bad)
         match_classes(reference, scored)
@@ -149,6 +155,7 @@ def export(
         dynamic=dynamic,
         layout=layout,
         pixel_range=model.pixel_range,
+        confidence=model.confidence,
         opset=exported.graph.opset_import[0].version if chosen.name == "onnx" else None,
         operators=tuple(sorted(exported.network.session.operators())),
         box_error=exported.box_error,

@@ -141,7 +141,7 @@ def predict(
         source: Images, videos, folders of them, or globs. Python also takes RGB arrays, tensors and PIL images.
         imgsz: The long side of an image (the weights' own).
         tile: Cut images into tiles with this side, in their own pixels, or 0 not to (as the weights were trained).
-        conf: The score that a detection must exceed. auto is the one with the best F1, which the weights hold.
+        conf: The score that a detection must exceed. auto is the one that the weights carry, usually of the best F1.
         iou: The overlap above which NMS suppresses a box.
         classes: The only classes to report, by name or by number.
         agnostic_nms: Let a box suppress those of other classes too.

@@ -1,6 +1,7 @@
 """What `weights` may be: a file, an address or a model in memory. It imports no torch, as every `--help` reads it."""
 
 import hashlib
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, runtime_checkable
@@ -45,8 +46,13 @@ def save(model: Model, path: str | Path) -> Path:
 
 def weights_file(weights: Weights) -> Path:
     """Return the file to read. A model is saved as it is now, in a temporary file that lasts as long as it does."""
-    if not isinstance(weights, Model):
+    if isinstance(weights, str | os.PathLike):
         return local_file(weights)
+    if not isinstance(weights, Model):
+        raise DetlabError(
+            f"weights is of the type {type(weights).__name__}. Give a file, or a model. A state dict can be loaded "
+            "into one from `detlab.build_model`."
+        )
     if weights not in _folders:
         _folders[weights] = TemporaryDirectory(prefix="detlab-")
     return save(weights, Path(_folders[weights].name, "model.safetensors"))
@@ -54,6 +60,8 @@ def weights_file(weights: Weights) -> Path:
 
 def with_kept_weights(options: dict[str, Any]) -> dict[str, Any]:
     """Replace a model among a run's options by a file in the cache, named by its content, so that it can resume."""
+    if isinstance(options.get("model"), Model):
+        raise DetlabError("model takes a name or a model file. Give a model in memory as weights.")
     if not isinstance(model := options.get("weights"), Model):
         return options
     content = weights_file(model).read_bytes()

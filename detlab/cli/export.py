@@ -22,6 +22,8 @@ def print_result(result: exporting.ExportResult) -> None:
         f"Wrote {files}: {result.megabytes:.1f} MB{opset}, input [{shape}], {result.layout} layout.",
         soft_wrap=True,
     )
+    if result.confidence is not None:
+        output.print(f"It carries the threshold {result.confidence} for predict's --conf auto.")
 
 
 export = command(exporting.export, print_result)

@@ -45,7 +45,9 @@ def print_scores(scores: "Scores") -> None:
 def print_validation(scores: "Scores") -> None:
     print_scores(scores)
     if scores.suspects:
-        output.print(f"The likeliest label errors, of {len(scores.suspects):,} that --json lists:")
+        output.print(
+            f"The likeliest label errors, of {len(scores.suspects):,} that --json and the report of --out list:"
+        )
     for suspect in scores.suspects[:MOST_SUSPECTS]:
         output.print(f"  {suspect.file}: {suspect.reason}", soft_wrap=True)
 

@@ -18,6 +18,7 @@ from detlab.evaluation.matching import COCO_CAP, fitting_cap, match
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.result_files import read_results
 from detlab.evaluation.scores import METRICS, DenseScores, Scores, by_class, summarise
+from detlab.utils.console import log
 from detlab.utils.files import absolute, write_json
 
 Evaluator = Literal["detlab", "pycocotools"]
@@ -73,6 +74,7 @@ def write_analysis(
     if image_path is not None:
         plot_samples(folder / SAMPLES_FILE, truth, predicted, image_path, confidence=confidence)
     write_report(folder / REPORT_FILE, analysis, title, image_path)
+    log.info(f"Report: {folder / REPORT_FILE}")
 
 
 def _score_with_pycocotools(truth: GroundTruth, detections: Detections) -> Scores:

@@ -67,7 +67,9 @@ class Callbacks:
 
     def _try(self, callback: object, event: str, *arguments: object) -> None:
         try:
-            if getattr(callback, event)(*arguments) is True and event == "on_epoch":
+            answer = getattr(callback, event)(*arguments)
+            answer = answer.tolist() if hasattr(answer, "tolist") else answer  # NumPy and torch have their own True
+            if answer is True and event == "on_epoch":
                 self.run.stop()
         except Exception:
             if (id(callback), event) not in self._failed:

@@ -63,8 +63,9 @@ class ConsoleLogger(Logger):
         devices = f"{ranks.count()} × {describe(plan.device)}" if ranks.count() > 1 else describe(plan.device)
         log.info(
             f"Training {spec.source} ({activations}) on {len(plan.data.splits['train']):,} images of {spec.classes} "
-            f"classes: batch {settings.batch}, {settings.optimizer} with learning rate {settings.lr:g}, {devices}, "
-            f"{'fp32' if settings.amp == 'off' else settings.amp}. Writing to {folder}"
+            f"{'class' if spec.classes == 1 else 'classes'}: batch {settings.batch}, {settings.optimizer} with "
+            f"learning rate {settings.lr:g}, {devices}, {'fp32' if settings.amp == 'off' else settings.amp}. "
+            f"Writing to {folder}"
         )
         if settings.compile:
             log.info("The first step at each image size compiles the model, which can take a minute or two.")

@@ -118,3 +118,10 @@ def test_tiled_weights_find_in_a_large_image_what_they_find_in_a_tile(trained, v
         assert found.size == (364, 264) and (abs(found.boxes - inner) < 0.1).all(axis=1).any() == tiled
     with pytest.raises(DetlabError, match="at least 32 pixels"):
         detlab.Predictor(weights, tile=5)
+
+
+def test_an_exported_file_carries_the_threshold_that_it_is_given(trained, tmp_path, capsys):
+    command = ["export", f"--weights={trained}", f"--out={tmp_path}/model.onnx", "--conf"]
+    assert main([*command, "67"]) == 2 and not list(tmp_path.iterdir())
+    assert main([*command, "0.67"]) == 0 and "threshold 0.67" in capsys.readouterr().out
+    assert detlab.Predictor(tmp_path / "model.onnx", conf="auto").thresholds.conf == 0.67

@@ -4,6 +4,7 @@ import csv
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import detlab
@@ -45,8 +46,9 @@ def test_a_callback_stops_the_run_with_the_scores_of_its_last_weights(tiny, tmp_
     assert detlab.train(resume=True, out=tmp_path).steps == 9
 
 
-def test_returning_true_stops_and_a_failing_callback_only_warns_once(tiny, tmp_path, capsys):
-    callbacks = [SimpleNamespace(on_epoch=lambda row: 1 / 0), SimpleNamespace(on_epoch=lambda row: row["epoch"] == 2)]
+@pytest.mark.parametrize("two", [2, np.int64(2)])
+def test_returning_true_stops_and_a_failing_callback_only_warns_once(two, tiny, tmp_path, capsys):
+    callbacks = [SimpleNamespace(on_epoch=lambda row: 1 / 0), SimpleNamespace(on_epoch=lambda row: row["epoch"] == two)]
     assert detlab.train(**tiny | {"epochs": 5}, callbacks=callbacks, out=tmp_path).steps == 6
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
