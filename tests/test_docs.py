@@ -39,7 +39,7 @@ def users_files(tiny, shapes, tmp_path_factory):
         shutil.copytree(shapes.parent, folder / name)
     shutil.copytree(folder / "DATA/images/val", folder / "photos")
     shutil.copy(tiny["model"], folder / "tiny.yaml")
-    write_shapes(folder / "bccd", train=4, val=2, size=64)
+    write_shapes(folder / "bccd", train=4, val=16, size=64)  # on fewer, a lucky mAP makes `export` refuse INT8
     for kind in ("images", "labels"):
         shutil.copytree(folder / "DATA" / kind / "val", folder / "bccd" / kind / "test")
     with (folder / "bccd/data.yaml").open("a") as description:
