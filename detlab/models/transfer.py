@@ -1,5 +1,6 @@
 """Starting one model from another's weights."""
 
+from collections.abc import Collection
 from difflib import SequenceMatcher
 
 from torch import Tensor, nn
@@ -11,12 +12,12 @@ from detlab.utils.errors import DetlabError
 LEAST_SHARE = 0.01  # of the smaller model's parameters. Less than this fits by chance, so the file is a mistake.
 
 
-def transfer(source: Detector, target: Detector) -> list[str]:
+def transfer(source: Detector, target: Detector, fresh: Collection[str] = ()) -> list[str]:
     """Start `target` from the weights of `source`, and name the tensors that keep initial values, wholly or in part.
 
-    Those are the tensors with no counterpart of their shape, the sites whose activation differs, and what serves new
-    classes. A class keeps its output if both models have its name in `class_names`; without names, if they have as
-    many classes.
+    Those are the `fresh` ones, the tensors with no counterpart of their shape, the sites whose activation differs, and
+    what serves new classes. A class keeps its output if both models have its name in `class_names`; without names, if
+    they have as many classes.
     """
     places, wanted = _places(source, target), target.state_dict()
     offered = {_moved(name, places): tensor for name, tensor in source.state_dict().items()}
@@ -32,7 +33,8 @@ def transfer(source: Detector, target: Detector) -> list[str]:
     fitting = {
         name: offered[name]
         for name, tensor in wanted.items()
-        if name in offered and offered[name].shape == tensor.shape and not name.startswith(inside_stale)
+        if name in offered and offered[name].shape == tensor.shape
+        if name not in fresh and not name.startswith(inside_stale)
     }
     _check_share(source, target, fitting | carried)
     target.load_state_dict(fitting | carried, strict=False)

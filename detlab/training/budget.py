@@ -15,6 +15,7 @@ import numpy as np
 
 from detlab.cfg.units import seconds
 from detlab.data.dataset import spread_sample
+from detlab.data.tiles import count_windows
 from detlab.evaluation.inference import Network, default_batch
 from detlab.evaluation.validator import Validator
 from detlab.training.checkpoints import TrainState
@@ -31,7 +32,7 @@ IMAGE_SECONDS = 0.002  # to score a validation image, and write its detections
 EXIT_SECONDS = 0.5
 PLOTS = 14  # a run's last plots and its report take as long as this many empty plots
 LEAST_TIMED_IMAGES = 4
-LOSS_COST = 2  # of an image's validation loss, in validated images
+LOSS_COST = 2  # of an image's validation loss, in validated images or tiles
 
 
 def make_budget(plan: Plan, state: TrainState, started: float, clock: Clock) -> "Budget":
@@ -111,7 +112,8 @@ class TimeBudget(Budget):
 
     def start(self, validator: Validator, network: Callable[[], Network]) -> None:
         self.validation_seconds = self._time_validation(validator, network())
-        self.validation_seconds *= 1 + LOSS_COST * loss_images(validator.dataset) / len(validator.dataset)
+        windows = count_windows(validator.dataset.sizes, self.settings.tile)
+        self.validation_seconds *= 1 + LOSS_COST * loss_images(validator.dataset) / windows
         if self.settings.plots:
             self._closing_seconds += PLOTS * self._time_plot()
         super().start(validator, network)

@@ -1,13 +1,16 @@
 """The model that a run starts from: new or pretrained, suited to the data, and frozen where the user says."""
 
 import math
+from collections.abc import Collection
 
 from detlab.cfg.settings import Settings
 from detlab.data.dataset import Dataset
 from detlab.data.sampler import Sampler
 from detlab.data.visibility import box_sides, fitting_imgsz
+from detlab.models.blocks.registry import BLOCKS
 from detlab.models.catalogue import load_spec
 from detlab.models.detector import Detector
+from detlab.models.registry import parameters_of
 from detlab.models.transfer import transfer
 from detlab.training.resolve import DEFAULT_MODEL, choose_tile
 from detlab.utils.console import log
@@ -37,14 +40,21 @@ def initial_model(
     model.tile = tile or None
 
     boxes = box_sides(train, imgsz, tile), train.labels[~train.crowd], Sampler(train, tile).per_epoch, imgsz
-    if not source or type(source.head) is not type(model.head):
+    fresh: list[str] = []
+    if not source or (version > 1 and _head_design(source) != _head_design(model)):
         model.head.adapt(*boxes, settings.priors)
+        fresh = [name for name, _ in model.head.named_buffers(f"model.{len(model.model) - 1}", recurse=False)]
     elif settings.priors and version > 1 and not swapping:
         model.head.set_priors(*boxes)  # which last where the weights have nothing to offer
     if source:
-        _start_from(source, model, settings)
+        _start_from(source, model, settings, fresh)
     _freeze(model, settings.freeze)
     return model
+
+
+def _head_design(model: Detector) -> tuple[object, ...]:
+    """Return what two heads must share for the buffers of one, such as its anchors, to serve the other."""
+    return type(model.head), model.head.strides, model.spec.layers[-1].arguments
 
 
 def _widths_to_keep(source: Detector, model: Detector) -> dict[str, int]:
@@ -52,10 +62,12 @@ def _widths_to_keep(source: Detector, model: Detector) -> dict[str, int]:
     channels, given = (
         [each.features[layer].channels for layer in each.spec.layers[-1].inputs] for each in (model, source)
     )
-    if type(source.head) is not type(model.head) or channels != given:
+    if channels != given:
         return {}
+    head = model.spec.layers[-1]
+    free = parameters_of(BLOCKS[head.block]).keys() - head.arguments
     changed = source.head.fixed_widths().items() - model.head.fixed_widths().items()
-    return {name: width for name, width in changed if name not in model.spec.layers[-1].arguments}
+    return {name: width for name, width in changed if name in free}
 
 
 def _choose_imgsz(settings: Settings, source: Detector | None, train: Dataset, stride: int, swapping: bool) -> int:
@@ -68,14 +80,15 @@ def _choose_imgsz(settings: Settings, source: Detector | None, train: Dataset, s
     return imgsz
 
 
-def _start_from(source: Detector, model: Detector, settings: Settings) -> None:
-    """Load what fits, and note the layers that compute what they were trained to."""
+def _start_from(source: Detector, model: Detector, settings: Settings, fresh: Collection[str]) -> None:
+    """Load what fits and is not to stay `fresh`, and note the layers that compute what they were trained to."""
     log.info(f"Starting from {settings.weights}.")
-    if reset := transfer(source, model):
+    if reset := transfer(source, model, fresh):
         log.info(f"Reset: {', '.join(reset[:6])}" + (f" and {len(reset) - 6} more." if reset[6:] else "."))
     if model.changes_activations_of(source):
         return
-    changed = {int(name.split(".")[1]) for name in reset} - model.pretrained_layers
+    untrained = [name for name, each in model.named_buffers() if name.endswith("running_var") and each.eq(1).all()]
+    changed = {int(name.split(".")[1]) for name in reset + untrained} - model.pretrained_layers
     for layer in model.spec.layers[:-1]:
         if changed & {layer.index, *layer.inputs}:
             changed.add(layer.index)

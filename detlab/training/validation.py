@@ -14,6 +14,7 @@ from detlab.evaluation.validator import Validator
 from detlab.models.detector import Detector
 from detlab.models.weights import save_weights
 from detlab.training.checkpoints import TrainState
+from detlab.training.objective import DetectionObjective
 from detlab.training.plan import Plan
 from detlab.training.results import BEST, LAST
 from detlab.training.step import TrainStep
@@ -66,8 +67,10 @@ class Validation:
             ranks.on_first(lambda: save_weights(self.folder / BEST, self.model()))
         return scores
 
-    def loss(self) -> float:
+    def loss(self) -> float | None:
         """Return the loss at the size being trained, on a fixed sample that costs a fraction of a validation."""
+        if not isinstance(self.step.objective, DetectionObjective):  # a swap, whose classes need not be the data's
+            return None
         images, loss = self.validator.dataset, self.plan.settings.loss
         return fmean(image_losses(self._ema_model(), images, loss, self.imgsz, self.plan.device, loss_images(images)))
 

@@ -12,13 +12,13 @@ from detlab.data.dataset import Dataset, spread_sample
 from detlab.data.loader import Loader
 from detlab.models.detector import Detector
 from detlab.models.losses.targets import Targets
+from detlab.training.objective import ModelLoss
 
 PLAIN = Augment.parse(
     dict.fromkeys(("mosaic", "scale", "translate", "flip_horizontal", "hue", "saturation", "value"), 0)
 )
 
 
-@torch.no_grad()
 def image_losses(
     model: Detector, dataset: Dataset, settings: Loss, imgsz: int, device: torch.device, most: int | None = None
 ) -> list[float]:
@@ -30,13 +30,14 @@ def image_losses(
     """
     images = spread_sample(dataset, most or len(dataset))
     model = copy.deepcopy(model).to(device).eval()
-    loss, progress = model.head.loss(settings), torch.ones((), device=device)
+    model.head.training = True  # a head may give some outputs for its loss alone. Its layers stay as they are.
+    loss, progress = ModelLoss(model, settings), torch.ones((), device=device)
     losses, boxes = [], []
     loader = Loader(images, PLAIN, batch=1, imgsz=imgsz, seed=0, device=device, workers=1, tile=model.tile or 0)
-    with closing(loader):
+    with closing(loader), torch.set_grad_enabled(bool(loss.whole)):  # a user's loss may take gradients itself
         for step in range(len(images)):
             pixels, rows = loader.batch(step, imgsz, mosaic=False)
-            losses.append(loss(model(pixels), Targets.from_rows(rows), progress).sum())
+            losses.append(loss(model(pixels), Targets.from_rows(rows), progress, pixels).sum().detach())
             boxes.append(len(rows))
     mean = fmean(boxes)
     return [each * count / mean for each, count in zip(torch.stack(losses).tolist(), boxes, strict=True)]

@@ -1,4 +1,5 @@
 import copy
+import csv
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import yaml
 
 import detlab
 from detlab.cfg.loader import load_settings
+from detlab.models.heads.anchor_free import Detect
+from detlab.models.heads.base import Head
 from detlab.training.plan import make_plan
 
 
@@ -63,6 +66,70 @@ def test_layers_behind_a_new_one_are_not_taken_for_pretrained(tiny, tuning, tmp_
     document["backbone"][3]["repeats"] = 2
     (tmp_path / "deeper.yaml").write_text(yaml.safe_dump(document))
     assert make_plan(load_settings(tuning | {"model": tmp_path / "deeper.yaml"})).model.pretrained_layers == {0, 1, 2}
+
+
+def test_layers_that_never_saw_data_are_not_taken_for_pretrained(tiny, tuning, pretrained, tmp_path):
+    model = detlab.build_model(tiny["model"])
+    model.model[:4].load_state_dict(detlab.load(pretrained).model[:4].state_dict())
+    plan = make_plan(load_settings(tuning | {"weights": detlab.save(model, tmp_path / "backbone.safetensors")}))
+    assert (plan.model.pretrained_layers, plan.settings.freeze_bn) == ({0, 1, 2, 3}, True)
+
+
+def with_head(tiny, path, block, levels=("fine", "coarse"), **arguments):
+    document = yaml.safe_load(Path(tiny["model"]).read_text())
+    path.write_text(yaml.safe_dump(document | {"head": {"block": block, "from": list(levels), **arguments}}))
+    return tiny | {"model": path}
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"levels": [1, 3, 4]}, {"levels": [1, 3]}, {"anchors": [[[9, 20]] * 3, [[30, 20]] * 3]}], ids=str
+)
+def test_only_a_head_of_the_same_design_takes_the_anchors_of_the_weights(tiny, tmp_path, change):
+    source = detlab.build_model(with_head(tiny, tmp_path / "old.yaml", "AnchorDetect")["model"])
+    options = with_head(tiny, tmp_path / "new.yaml", "AnchorDetect", **change)
+    tuned = make_plan(load_settings(options | {"weights": detlab.save(source, tmp_path / "old.safetensors")})).model
+    wanted = make_plan(load_settings(options)).model if change else source
+    assert torch.equal(tuned.head.anchors, wanted.head.anchors)
+
+
+def test_a_plugin_head_keeps_the_class_branch_if_it_takes_its_width(tiny, tuning, tmp_path):
+    detlab.register_block("Open")(type("Open", (Detect,), {}))
+
+    @detlab.register_block("Closed")
+    class Closed(Detect):
+        def __init__(self, inputs, classes, *, activation):
+            super().__init__(inputs, classes, activation=activation)
+
+    wide = detlab.build_model(with_head(tiny, tmp_path / "closed.yaml", "Closed")["model"], nc=40)
+    closed = tuning | {"weights": detlab.save(wide, tmp_path / "closed.safetensors")}
+    opened = tuning | with_head(tiny, tmp_path / "open.yaml", "Open")
+    assert [make_plan(load_settings(each)).model.head.class_width for each in (opened, closed)] == [40, 32]
+
+
+def test_the_validation_loss_is_that_which_a_plugin_head_trains_with(tiny, tmp_path):
+    @detlab.register_block("Auxiliary")
+    class Auxiliary(Detect):
+        loss = Head.loss
+
+        def forward(self, features):
+            found = super().forward(features)
+            return {"extra": found.class_logits} if self.training else found
+
+    detlab.register_loss("seven")(lambda predictions: 7 + 0 * predictions["extra"].sum())
+    options = with_head(tiny, tmp_path / "model.yaml", "Auxiliary") | {"epochs": 1, "set": {"loss.whole_loss": "seven"}}
+    detlab.train(**options, out=tmp_path / "run")
+    (row,) = csv.DictReader((tmp_path / "run/metrics.csv").read_text().splitlines())
+    assert float(row["validation_loss"]) == pytest.approx(7)
+
+
+@pytest.mark.slow
+def test_a_swap_runs_on_data_with_more_classes_than_its_weights(tiny, tmp_path):
+    model = detlab.build_model(tiny["model"], nc=1)
+    model.class_names = ("disc",)
+    weights = detlab.save(model, tmp_path / "one.safetensors")
+    assert (
+        detlab.swap(weights=weights, act="relu", data=tiny["data"], steps=1, imgsz=64, out=tmp_path / "run").steps == 1
+    )
 
 
 def test_folding_fixed_statistics_changes_no_gradient(pretrained):
