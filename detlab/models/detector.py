@@ -47,7 +47,7 @@ class Detector(nn.Module):
         self._fill_sites(seed)
         # The layers before the head that start from trained weights, and under the activations that those know.
         changed = {int(name.split(".")[1]) for name, site in self.sites().items() if site.activation != site.native}
-        self.pretrained_layers = {layer.index for layer in spec.layers if layer.arguments.get("pretrained")} - changed
+        self.pretrained_layers = spec.downloaded_layers - changed
 
     def forward(self, images: Tensor) -> Any:
         if self.spec.channels == 1 and images.shape[1] == 3:

@@ -95,6 +95,11 @@ class ModelSpec:
         *body, head = self.layers
         return replace(self, layers=(*body, replace(head, arguments=head.arguments | arguments)))
 
+    @property
+    def downloaded_layers(self) -> set[int]:
+        """The layers that are built with pretrained weights."""
+        return {layer.index for layer in self.layers if layer.arguments.get("pretrained")}
+
     def without_downloads(self) -> Self:
         """Copy the spec with `pretrained` switched off, for weights that are already at hand."""
         layers = [

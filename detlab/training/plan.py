@@ -43,7 +43,7 @@ class Plan:
     phases: list[Phase]
     source: str | None  # a digest of the weights that it starts from
     digests: dict[str, NDArray[np.uint64]]  # of each split's image files
-    new_activations: bool  # other than those that its weights were trained with
+    new_activations: bool  # other than those that its weights, or its pretrained backbone, were trained with
     command: ClassVar[str] = "train"  # that continues the run
 
     @cached_property
@@ -101,7 +101,8 @@ def make_plan(
     model.pixel_range = _pixel_range(settings, source, data, swapping)
     if model.pixel_range not in (None, train.pixel_range):
         data = data.with_range(model.pixel_range)
-    ModelLoss(model, settings.loss)  # which raises if the head has none, or if the user's fails
+    if not swapping:
+        ModelLoss(model, settings.loss)  # which raises if the head has none, or if the user's fails
     imgsz = model.imgsz or DEFAULT_IMGSZ
     phases = size_phases(settings, imgsz, model.stride, least_size(train, imgsz, model.tile or 0))
     resolved = resolve(settings, model, data, device, phases, remote)
@@ -112,7 +113,10 @@ def make_plan(
     if count := int(are_seen(data.splits["val"], digests["val"], seen).sum()):
         log.warning(f"{settings.weights} was trained on {count:,} of the val images, which flatters the score.")
         data = replace(data, counts=data.counts | {"val_images_trained_on": count})
-    start, changed = (digest(source.state_dict()), model.changes_activations_of(source)) if source else (None, False)
+    start = digest(source.state_dict()) if source else None
+    changed = (
+        model.changes_activations_of(source) if source else model.pretrained_layers != model.spec.downloaded_layers
+    )
     return Plan(resolved, data, model, device, phases, start, digests, changed)
 
 

@@ -174,4 +174,5 @@ def test_the_shipped_backbone_is_pretrained_and_all_relu(tiny):
         pytest.skip(f"The weights cannot be downloaded: {error}")
     assert set(plan.model.site_activations().values()) == {"relu"}
     assert (plan.model.pretrained_layers, plan.settings.freeze_bn, plan.settings.lr) == ({0}, True, 0.03)
-    assert not make_plan(load_settings(tiny | {"model": "yolo-mobilenetv4", "act": "silu"})).settings.freeze_bn
+    changed = make_plan(load_settings(tiny | {"model": "yolo-mobilenetv4", "act": "silu"}))
+    assert (plan.new_activations, changed.new_activations, changed.settings.freeze_bn) == (False, True, False)
