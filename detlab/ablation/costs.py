@@ -3,9 +3,9 @@
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,11 +16,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from detlab.ablation.int8 import onnx_networks
 from detlab.cfg.units import seconds
 from detlab.data.dataset import spread_sample
 from detlab.deploy.latency import latencies
-from detlab.evaluation.inference import Network, TorchNetwork
+from detlab.deploy.pricing import TargetCost, costs_on
+from detlab.deploy.targets import Target
+from detlab.evaluation.inference import TorchNetwork
 from detlab.models.summary import summarise
 from detlab.training.memory import explained_out_of_memory
 from detlab.training.plan import Plan
@@ -49,7 +50,7 @@ class Cost:
     images_per_second: float  # of training at the full size, with augmentation
     peak_bytes: int  # of tensors during a training step
     latency: Latency  # of the fused network and its decoding, in fp32, before NMS
-    onnx_latency: Latency | None = None  # in ONNX Runtime, on the CPU
+    onnx_latency: Latency | None = None  # where the target is ONNX Runtime
     int8_latency: Latency | None = None
 
 
@@ -59,19 +60,27 @@ class Costs:
     device: str
     threads: int
     busy_cores: float  # that other programs used meanwhile
+    targets: dict[str, dict[str, TargetCost]] = field(default_factory=dict)  # by the target's label, and by arm
 
 
-def measure_costs(plans: Mapping[str, Plan], *, int8: bool = False) -> Costs:
+def measure_costs(plans: Mapping[str, Plan], targets: Sequence[Target] = ()) -> Costs:
+    """Measure the arms before they are trained, as the values of the weights hardly change the work."""
     first = next(iter(plans.values()))
     device, threads = first.device, first.settings.threads
     began, others_before = time.perf_counter(), _others_seconds()
     with working_on(device, threads), explained_out_of_memory():
-        networks = {name: _networks(plan, int8) for name, plan in plans.items()}
-        timed = _time_in_turn(plans, networks)
+        timed = _time_in_turn(plans)
         arms = {name: _cost(plan, timed[name]) for name, plan in plans.items()}
     torch.cuda.empty_cache()  # for the workers that come next
     busy = max(_others_seconds() - others_before, 0) / (time.perf_counter() - began)
-    return Costs(arms, describe(device), threads, busy)
+    priced = {each.label: costs_on(each, {name: plan.model for name, plan in plans.items()}) for each in targets}
+    for name, cost in ((name, cost) for costs in priced.values() for name, cost in costs.items()):
+        if cost.target == "onnxruntime" and cost.latency_quartiles_ms:
+            latency = Latency(cost.value, *cost.latency_quartiles_ms)
+            arms[name] = (
+                replace(arms[name], int8_latency=latency) if cost.int8 else replace(arms[name], onnx_latency=latency)
+            )
+    return Costs(arms, describe(device), threads, busy, priced)
 
 
 def steps_in_budget(plan: Plan) -> int:
@@ -82,24 +91,15 @@ def steps_in_budget(plan: Plan) -> int:
     return max(round(TRAINING_SHARE * seconds(str(plan.settings.time)) / step), 1)
 
 
-def _networks(plan: Plan, int8: bool) -> list[Network]:
-    """Return the networks to time. They are untrained, as the values of the weights do not change the work."""
-    with tempfile.TemporaryDirectory() as folder:
-        exported = onnx_networks(plan.model, plan, Path(folder), calibrated=False) if int8 else ()
-    return [TorchNetwork(plan.model, plan.device), *exported]
-
-
-def _time_in_turn(plans: Mapping[str, Plan], networks: Mapping[str, list[Network]]) -> dict[str, list[Latency]]:
+def _time_in_turn(plans: Mapping[str, Plan]) -> dict[str, Latency]:
     """Time round after round, so that a drift in the machine's speed meets every arm alike."""
-    rounds = [
-        {name: latencies(networks[name], plan.settings.imgsz, seconds=0) for name, plan in plans.items()}
-        for _ in range(ROUNDS)
-    ]
-    quartiles = {name: np.quantile([each[name] for each in rounds], (0.5, 0.25, 0.75), axis=0) for name in plans}
-    return {name: [Latency(*network) for network in quartiles[name].T.tolist()] for name in plans}
+    networks = [(TorchNetwork(plan.model, plan.device), plan.settings.imgsz) for plan in plans.values()]
+    rounds = [[latencies([network], imgsz, seconds=0)[0] for network, imgsz in networks] for _ in range(ROUNDS)]
+    quartiles = np.quantile(rounds, (0.5, 0.25, 0.75), axis=0).T.tolist()
+    return {name: Latency(*each) for name, each in zip(plans, quartiles, strict=True)}
 
 
-def _cost(plan: Plan, timed: list[Latency]) -> Cost:
+def _cost(plan: Plan, latency: Latency) -> Cost:
     imgsz = plan.settings.imgsz
     with _trial_trainer(plan) as trainer:
         state = sum(tensor.nbytes for tensor in trainer.step.tensors())
@@ -109,7 +109,7 @@ def _cost(plan: Plan, timed: list[Latency]) -> Cost:
         trainer.step_fn = graphed
         speed = plan.settings.batch / _step_seconds(trainer, imgsz)
     network = summarise(plan.model, imgsz)
-    return Cost(network.parameters, network.gflops, speed, peak, *timed)
+    return Cost(network.parameters, network.gflops, speed, peak, latency)
 
 
 @contextmanager

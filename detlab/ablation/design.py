@@ -13,6 +13,7 @@ from detlab.ablation.arms import (
     plan_arm,
     refuse_incomparable,
 )
+from detlab.ablation.deployment import targets_of
 from detlab.ablation.route import first_steps, swap_settings
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import FIRST_STAGES, RUNS, TUNING, StudyState
@@ -32,6 +33,7 @@ class Design:
 
     def __init__(self, study: Study, state: StudyState) -> None:
         self.study, self.state = study, state
+        self.targets = targets_of(study)
         self.arms, self.read = study.arm_options(), data_reader()
         self.given = load_settings(study.settings if "data" in study.settings else next(iter(self.arms.values())))
         self.seeds = len(study.seed_list(self.given.seed))
@@ -71,8 +73,9 @@ class Design:
 
     def runs(self, folder: Path, counts: Mapping[str, int]) -> list[Run]:
         """Return so many runs of each arm, seed by seed. Those that a budget added need no diagnostics."""
+        untimed = tuple(replace(target, timer=None) for target in self.targets)  # a worker needs no user's board
         return [
-            replace(self._seeded(folder, name, seed), int8=self.study.int8, diagnosed=place < self.seeds)
+            replace(self._seeded(folder, name, seed), targets=untimed, diagnosed=place < self.seeds)
             for place, seed in enumerate(self.study.seed_list(self.given.seed, max(counts.values())))
             for name in self.plans
             if place < counts[name]

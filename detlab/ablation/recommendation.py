@@ -20,11 +20,20 @@ class Recommendation:
         return f"Use {self.arm}. {self.reason}" if self.arm else self.reason
 
 
-def arm_costs(plans: Mapping[str, Plan], costs: Costs) -> dict[str, float]:
-    """Return what each arm costs in use, which is its latency. Arms with the same network get the same figure."""
+def arm_costs(plans: Mapping[str, Plan], costs: Costs, target: str | None = None) -> dict[str, float]:
+    """Return what each arm costs in use, on the target with this label or else in PyTorch.
+
+    Arms with the same network get the same figure. An estimate that leaves operators out never beats the baseline's.
+    """
+    figures = {name: costs.arms[name].latency.median for name in plans}
+    if target:
+        priced, first = costs.targets[target], costs.targets[target][next(iter(plans))]
+        figures = {
+            name: max(each.value, first.value if each.hides_time_from(first) else 0) for name, each in priced.items()
+        }
     by_network: dict[tuple[str, int], float] = {}
     return {
-        name: by_network.setdefault((plan.identity["network"], plan.settings.imgsz), costs.arms[name].latency.median)
+        name: by_network.setdefault((plan.identity["network"], plan.settings.imgsz), figures[name])
         for name, plan in plans.items()
     }
 

@@ -45,7 +45,6 @@ from detlab.ablation.work import (
     seconds_left,
 )
 from detlab.cfg.units import seconds
-from detlab.deploy import require_onnx
 from detlab.training.plan import Plan
 from detlab.training.results import read_result
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
@@ -101,8 +100,6 @@ def _refuse_impossible(study: Study, jobs: int | None, detach: bool) -> None:
         require_slurm()
     elif detach:
         raise DetlabError("--detach leaves jobs on a cluster, so it needs --executor slurm.")
-    if study.int8:
-        require_onnx()
     if jobs is not None and not 1 <= jobs <= local.MOST_JOBS:
         raise DetlabError(f"--jobs is {jobs}. Give 1 to {local.MOST_JOBS}.")
 
@@ -216,7 +213,7 @@ class _Runner(ExitStack):
         """Carry out what is not done: a measurement, which has its device to itself, and the runs."""
         folder, plans = self.folder, self.design.plans
         arms = {name: plan.settings for name, plan in plans.items()}
-        measurement = measurement or CostTask(arms, folder / COSTS, self.study.int8, self.state.version)
+        measurement = measurement or CostTask(arms, folder / COSTS, self.design.targets, self.state.version)
         for run in runs:
             run.refuse_incomplete()
         firsts = {run.first.folder: run.first for run in runs if run.first and not run.done}

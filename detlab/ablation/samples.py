@@ -56,23 +56,24 @@ class Sampler:
         self._runs: dict[Path, SampledRun] = {}
         self._inflation: dict[str, float] = {}  # by size
 
-    def run(self, seed: int, folder: Path | None) -> SampledRun:
-        """Sample a run folder. None stands for a run that diverged."""
+    def run(self, seed: int, folder: Path | None, detections: str = PREDICTIONS_FILE) -> SampledRun:
+        """Sample the `detections` in a run folder. None stands for a run that diverged."""
         if folder is None:
             return SampledRun(RunScores(seed))
-        if folder not in self._runs:
+        if (file := folder / detections) not in self._runs:
             truth = read_ground_truth(folder / GROUND_TRUTH_FILE)
             self.truth = self.truth or truth
             if truth.fingerprint() != self.truth.fingerprint():
+                first = next(iter(self._runs)).parent
                 raise DetlabError(
-                    f"{folder / GROUND_TRUTH_FILE}: its images or labels are not those of {next(iter(self._runs))}. "
+                    f"{folder / GROUND_TRUTH_FILE}: its images or labels are not those of {first}. "
                     "Compare only runs that were validated on the same data."
                 )
-            run = self._sampled(seed, match(self.truth, read_detections(folder / PREDICTIONS_FILE, self.truth)))
+            run = self._sampled(seed, match(self.truth, read_detections(file, self.truth)))
             if (losses := read_json(folder / LOSS_FILE, ValidationLosses)) and None not in losses.by_image:
                 run.samples["loss", losses.kind] = self._mean(np.array(losses.by_image))
-            self._runs[folder] = run
-        return self._runs[folder]
+            self._runs[file] = run
+        return self._runs[file]
 
     def results(self, file: Path) -> SampledRun:
         assert self.truth

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import cloudpickle
+
 from detlab.ablation.arms import data_reader
 from detlab.ablation.registrations import Registrations
 from detlab.ablation.study import SlurmSettings
@@ -138,14 +140,15 @@ class _Job:
     """The callable that carries out one task on a compute node."""
 
     def __init__(self, task: Task, device: str, registrations: Registrations) -> None:
-        self.task, self.device, self.registrations = task, device, registrations
+        self.name, self.device, self.registrations = str(task), device, registrations
+        self.task = cloudpickle.dumps(task)  # it may hold a target's timer, which needs its plug-in loaded first
 
     def __call__(self) -> None:
         """SIGTERM comes before the time limit, with pre-emption and with scancel. The trainer saves when it does."""
         try:
             signal.signal(signal.SIGTERM, _stop)
             self.registrations.install()
-            self.task.carry_out(data_reader(), self.device)
+            cloudpickle.loads(self.task).carry_out(data_reader(), self.device)
         except StoppedError:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             job = os.environ["SLURM_JOB_ID"]
@@ -155,7 +158,7 @@ class _Job:
                 _slurm_command(
                     "scontrol", "requeue", job
                 )  # in any other state, Slurm has cancelled or requeued it already
-            raise SystemExit(f"Stopped by a signal: {self.task}") from None
+            raise SystemExit(f"Stopped by a signal: {self.name}") from None
 
 
 def _stop(number: int, frame: object) -> NoReturn:

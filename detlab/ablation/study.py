@@ -87,8 +87,10 @@ class Study(Schema):
     margin: float = Field(default=MARGIN, ge=0, lt=1)
     """The mAP50-95, as a fraction, that a cheaper arm may lose. Arms within it are equivalent."""
     draws: int = Field(default=DRAWS, ge=LEAST_DRAWS, le=MOST_DRAWS)
+    target: Text | None = None
+    """A runtime or a chip, on which the arms are priced, scored and chosen."""
     int8: bool = False
-    """Also export and quantise every run, for its INT8 mAP and its latency in ONNX Runtime."""
+    """Also deploy in INT8, on the target or else on ONNX Runtime."""
     plugins: tuple[Path, ...] = ()
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmSettings = SlurmSettings()

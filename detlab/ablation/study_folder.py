@@ -21,7 +21,7 @@ STATE, SUMMARY, REPORT = "study.json", "summary.json", "report.html"
 COSTS, BUDGET, REPEAT = "costs.json", "budget.json", "repeat.yaml"
 TABLES, FIGURES, RUNS, TUNING, SLURM = "tables", "figures", "runs", "tuning", "slurm"
 FIRST_STAGES = "before-swap"
-DIAGNOSTICS, INT8, LOG = "diagnostics.json", "int8.json", "train.log"  # in a run's folder
+DIAGNOSTICS, LOG = "diagnostics.json", "train.log"  # in a run's folder
 
 
 @dataclass

@@ -12,15 +12,16 @@ from detlab import __version__
 from detlab.ablation.arms import changes_from, may_share_batches, may_share_weights
 from detlab.ablation.comparison import Arm, Comparison, Effect
 from detlab.ablation.costs import Cost, Costs
+from detlab.ablation.deployment import ArmsOnTarget, detections_file
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
-from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.recommendation import Recommendation, arm_costs, recommend
 from detlab.ablation.route import FIRST_SHARE
 from detlab.ablation.samples import Sampler
 from detlab.ablation.study import Study
-from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, INT8, REPORT, SUMMARY
+from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, REPORT, SUMMARY
 from detlab.ablation.verdicts import Arms, compare_arms, factor_effects, sample_arms
 from detlab.ablation.work import Run
+from detlab.evaluation.scoring import PREDICTIONS_FILE
 from detlab.models.weights import load_weights
 from detlab.training.identity import ENVIRONMENT
 from detlab.training.plan import Plan
@@ -30,7 +31,7 @@ from detlab.utils.files import read_json, to_json
 
 VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
-METHOD = 3  # raise it when the same runs would get another summary, so that stored ones are made again
+METHOD = 4  # raise it when the same runs would get another summary, so that stored ones are made again
 NEARLY = 0.9
 MOST_IN_TITLE = 5
 MOST_WITH_FIGURES = 3  # arms of one verdict whose differences the sentence gives
@@ -57,6 +58,14 @@ class CurveBand:
         return next((epoch for epoch, mean in zip(self.epochs, self.mean, strict=True) if mean > target - 1e-8), None)
 
 
+@dataclass(frozen=True)
+class OnnxScores:
+    """The mAP50-95 of a run's two files. Both take square images, so they differ by quantisation alone."""
+
+    fp32: float | None
+    int8: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ArmDetails:
     """What a study records of one arm besides its verdict. Curves and diagnostics are over the runs that finished."""
@@ -74,7 +83,7 @@ class ArmDetails:
     epochs_to_nearly_baseline: float | None  # and 90% of it
     layers: list[LayerDiagnostics]  # the mean over the seeds
     cost: Cost
-    onnx: dict[int, OnnxScores]  # by seed, in a study with `int8`
+    onnx: dict[int, OnnxScores] = field(default_factory=dict)  # by seed, with `int8` on ONNX Runtime
     data_counts: dict[str, int] = field(default_factory=dict)  # boxes and images that were mended or left out, by kind
     swapped: bool  # whether it was fine-tuned under its weights' activations, and then swapped
     lr: float
@@ -92,6 +101,7 @@ class StudyResult(Comparison):
     details: dict[str, ArmDetails]  # by arm
     timed_on: str
     int8: bool
+    targets: list[ArmsOnTarget]  # the last is the one that the recommendation is for
     versions: dict[str, list[str]]  # all that the runs met
     report: Path
     data_counts: dict[str, int] = field(default_factory=dict)  # the baseline's
@@ -110,11 +120,11 @@ def stored_summary(folder: Path, study: Study, runs: Sequence[Run]) -> StudyResu
     return None
 
 
-def sample_runs(sampler: Sampler, runs: Sequence[Run]) -> Arms:
+def sample_runs(sampler: Sampler, runs: Sequence[Run], detections: str = PREDICTIONS_FILE) -> Arms:
     folders: dict[str, dict[int, Path | None]] = defaultdict(dict)
     for run in runs:
         folders[run.arm][run.settings.seed] = None if run.diverged else run.folder
-    return sample_arms(sampler, folders)
+    return sample_arms(sampler, folders, detections)
 
 
 def summarise_study(
@@ -134,12 +144,26 @@ def summarise_study(
     details = {
         name: _details(name, arms, plans, comparison, costs.arms[name], trials.get(name, {}), folder) for name in arms
     }
+    targets, deciding = [], comparison
+    for target in runs[0].targets:
+        as_deployed = sample_runs(sampler, runs, detections_file(target))
+        deciding = compare_arms(as_deployed, sampler, study.margin, study.references(plans), budgets=budgets)
+        priced = {name: costs.targets[target.label][name] for name in plans}
+        targets.append(ArmsOnTarget(target.name, target.int8, target.label, deciding.arms, priced))
+    recommendation = recommend(deciding, arm_costs(plans, costs, targets[-1].label if targets else None))
+    if targets:
+        by = ", by Vela's estimate of cycles" if runs[0].targets[-1].estimated else ""
+        recommendation = replace(recommendation, reason=f"{recommendation.reason} This is on {targets[-1].label}{by}.")
+    if [each.target for each in targets] == ["onnxruntime"] * 2:
+        for fp32, int8 in zip(*(each.arms for each in targets), strict=True):
+            pairs = zip(fp32.runs, int8.runs, strict=True)
+            details[fp32.name].onnx.update({a.seed or 0: OnnxScores(a.AP, b.AP) for a, b in pairs if a.AP is not None})
     environments = [read_json(run.folder / ENVIRONMENT, dict[str, Any]) or {} for run in runs]
     versions = {key: sorted({str(each[key]) for each in environments if key in each}) for key in VERSIONS}
     return StudyResult(
         **vars(comparison),
         title=study.title or (_join(list(plans)) if len(plans) <= MOST_IN_TITLE else f"A study of {len(plans)} arms"),
-        recommendation=recommend(comparison, arm_costs(plans, costs)),
+        recommendation=recommendation,
         conclusion=" ".join([conclusion(comparison), *_origins(plans, details)]),
         effects=factor_effects(sampled, study.arm_levels(), study.margin, budgets),
         conditions=conditions(list(plans.values()), sorted(map(len, arms.values())), study.tune_lr),
@@ -147,6 +171,7 @@ def summarise_study(
         details=details,
         timed_on=f"{costs.device}, {costs.threads} thread{'s' if costs.threads > 1 else ''}",
         int8=study.int8,
+        targets=targets,
         versions=versions,
         report=folder / REPORT,
         data_counts=details[comparison.baseline].data_counts,
@@ -194,11 +219,6 @@ def _details(
         lr=plan.settings.lr,
         trials=trials,
         data_counts=plan.data.counts | next((result.data_counts for result in ours.values()), {}),
-        onnx={
-            seed: scores
-            for seed in ours
-            if runs[seed].int8 and (scores := read_json(runs[seed].folder / INT8, OnnxScores))
-        },
     )
 
 
@@ -238,6 +258,9 @@ def _warnings(
         ):
             if expected and same is False:
                 warnings.append(f"'{name}' should have had the baseline's {what}, and did not. Its pairing is weaker.")
+        for label, priced in costs.targets.items():
+            if priced[name].hides_time_from(priced[next(iter(plans))]):
+                warnings.append(f"'{name}' leaves operators to the CPU on {label}, whose time is not in its estimate.")
         if arm.trials and arm.lr in (min(arm.trials), max(arm.trials)):
             warnings.append(f"'{name}' did best at the last learning rate that it tried, {arm.lr:g}.")
     for key in ("detlab", "torch", "device"):

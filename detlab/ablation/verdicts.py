@@ -13,6 +13,7 @@ from detlab.ablation.samples import LEAST_IMAGES, MAP, Key, Sample, SampledRun, 
 from detlab.ablation.statistics import ERROR_RATE, Difference, Family, Verdict, advice, error_rates, is_settled
 from detlab.evaluation.coco_files import read_ground_truth
 from detlab.evaluation.matching import COCO_CAP, fitting_cap
+from detlab.evaluation.scoring import PREDICTIONS_FILE
 from detlab.utils.console import progress_bar
 
 Folders = Mapping[str, Mapping[int, Path | None]]  # by arm and seed; None for a run that diverged
@@ -40,11 +41,11 @@ def compare_results(ground_truth: Path, results: Mapping[str, Path], *, draws: i
     return compare_arms({name: [sampler.results(file)] for name, file in results.items()}, sampler, margin, fixed=True)
 
 
-def sample_arms(sampler: Sampler, folders: Folders) -> Arms:
+def sample_arms(sampler: Sampler, folders: Folders, detections: str = PREDICTIONS_FILE) -> Arms:
     arms = {}
     with progress_bar("Resampling") as show:
         for name, runs in folders.items():
-            arms[name] = [sampler.run(seed, folder) for seed, folder in sorted(runs.items())]
+            arms[name] = [sampler.run(seed, folder, detections) for seed, folder in sorted(runs.items())]
             show(len(arms) / len(folders))
     return arms
 

@@ -18,14 +18,15 @@ import numpy as np
 
 from detlab.ablation.arms import Reader
 from detlab.ablation.costs import TRAINING_SHARE, Cost, Costs, measure_costs, steps_in_budget
+from detlab.ablation.deployment import deploy_run, detections_file
 from detlab.ablation.diagnostics import diagnose
-from detlab.ablation.int8 import score_onnx
 from detlab.ablation.route import swap
 from detlab.ablation.samples import LOSS_FILE, ValidationLosses
-from detlab.ablation.study_folder import DIAGNOSTICS, INT8, LOG
+from detlab.ablation.study_folder import DIAGNOSTICS, LOG
 from detlab.cfg.settings import ResolvedSettings, Settings
 from detlab.data.cache import file_digests
 from detlab.data.readers import VERSION
+from detlab.deploy.targets import Target
 from detlab.evaluation.scoring import GROUND_TRUTH_FILE, PREDICTIONS_FILE
 from detlab.models.detector import Detector
 from detlab.models.weights import load_weights
@@ -60,7 +61,7 @@ class Run:
     settings: ResolvedSettings
     folder: Path
     steps: int
-    int8: bool = False
+    targets: tuple[Target, ...] = ()
     version: int = VERSION  # of the rules that the study reads its data by
     diagnosed: bool = False  # which takes as long as several steps
     stage: str = ""  # what it does, if it only prepares the runs of the verdict
@@ -76,7 +77,7 @@ class Run:
 
     @property
     def done(self) -> bool:
-        last_files = (DIAGNOSTICS, INT8) if self.int8 else (DIAGNOSTICS,)
+        last_files = DIAGNOSTICS, *map(detections_file, self.targets)
         return self.diverged or all((self.folder / name).is_file() for name in last_files)
 
     def refuse_incomplete(self) -> None:
@@ -103,8 +104,7 @@ class Run:
                 model = load_weights(result.weights)
                 found: dict[str, object] = {} if self.stage else {LOSS_FILE: _losses(model, plan)}
                 found[DIAGNOSTICS] = diagnose(model, plan) if self.diagnosed else []
-                if self.int8:
-                    found[INT8] = score_onnx(model, plan, self.folder)
+                deploy_run(model, plan, self.folder, self.targets)
             self._refuse_changed_images(plan)
             for name, content in found.items():
                 write_json(self.folder / name, content)
@@ -120,9 +120,9 @@ class Run:
         """Raise if images changed under the run, and discard what may rest on them, so that it is done again."""
         for name, split in plan.data.splits.items():
             if not np.array_equal(file_digests(split.paths()), plan.digests[name]):
-                if not (self.folder / DIAGNOSTICS).is_file():  # else it had finished before, and only INT8 is new
-                    for file in (RESULT, PREDICTIONS_FILE, CHECKPOINT):
-                        (self.folder / file).unlink(missing_ok=True)
+                trained = () if (self.folder / DIAGNOSTICS).is_file() else (RESULT, PREDICTIONS_FILE, CHECKPOINT)
+                for file in (*trained, *map(detections_file, self.targets)):
+                    (self.folder / file).unlink(missing_ok=True)
                 raise DetlabError(
                     f"{self.folder}: the {name} images changed while it ran, so its result is discarded. "
                     "Undo that and repeat the command, or give another --out."
@@ -159,7 +159,7 @@ class CostTask:
 
     arms: Mapping[str, Settings]
     path: Path
-    int8: bool = False
+    targets: tuple[Target, ...] = ()
     version: int = VERSION
 
     def __str__(self) -> str:
@@ -168,12 +168,13 @@ class CostTask:
     @property
     def done(self) -> bool:
         costs = read_json(self.path, Costs)
-        timed = {name for name, cost in costs.arms.items() if cost.int8_latency or not self.int8} if costs else set()
-        return self.arms.keys() <= timed
+        if not (costs and self.arms.keys() <= costs.arms.keys()):
+            return False
+        return all(target.label in costs.targets for target in self.targets)
 
     def carry_out(self, read: Reader, device: str) -> None:
         plans = {name: _plan(settings, read, device, self.version) for name, settings in self.arms.items()}
-        write_json(self.path, measure_costs(plans, int8=self.int8))
+        write_json(self.path, measure_costs(plans, self.targets))
 
 
 @dataclass(frozen=True)

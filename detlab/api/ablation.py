@@ -29,6 +29,7 @@ def ablate(
     route: Literal["swap", "direct"] | None = None,
     margin: float | None = None,
     draws: int | None = None,
+    target: str | None = None,
     int8: bool | None = None,
     executor: Literal["local", "slurm"] | None = None,
     slurm: Mapping[str, Any] | None = None,
@@ -54,7 +55,8 @@ def ablate(
         route: From --weights with other activations, fine-tune under those and then swap (the default), or not.
         margin: The mAP50-95, as a fraction, that a cheaper arm may lose (0.005). Arms within it are equivalent.
         draws: Sets of validation images that the bootstrap draws (1,000).
-        int8: Also give each arm's INT8 mAP, and its latency in ONNX Runtime.
+        target: Price, score and choose the arms on onnxruntime, openvino, litert, ncnn, an NPU or your own board.
+        int8: Do so in INT8 too, on --target or else on ONNX Runtime.
         executor: Where the runs go: this machine (local, the default) or a Slurm cluster.
         slurm: The resources of each Slurm job.
         jobs: Runs at once on this machine (one for each core, or a few for each GPU).
@@ -79,8 +81,8 @@ def ablate(
         base = base.model_copy(update={"tune_lr": False})
     load_plugins(base.plugins)
     design = {"acts": acts, "arms": arms, "axes": axes, "seeds": seeds, "tune_lr": tune_lr, "route": route}
-    fields = {"budget": budget, "margin": margin, "draws": draws, "int8": int8, "executor": executor, "slurm": slurm}
-    changed = base.changed(settings, **design, **fields, plugins=loaded_plugin_files())
+    fields = {"budget": budget, "margin": margin, "draws": draws, "executor": executor, "slurm": slurm}
+    changed = base.changed(settings, **design, **fields, target=target, int8=int8, plugins=loaded_plugin_files())
     return run_study(changed, folder, jobs=jobs, detach=detach, started=started)
 
 

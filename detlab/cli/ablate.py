@@ -22,7 +22,8 @@ def print_study(result: "StudyResult | QueuedStudy") -> None:
     output.print(f"\n{result.recommendation}", style="bold", soft_wrap=True)
     print_comparison(result)
     tables = make_tables(result)
-    for content in (tables[name] for name in ("effects", "loss", "tuning", "data", "costs", "int8") if name in tables):
+    names = "effects", "loss", "tuning", "data", "costs", "int8", "target"
+    for content in (tables[name] for name in names if name in tables):
         shown = table(*content.headers, left=content.left)
         for row in content.rows:
             shown.add_row(*row)

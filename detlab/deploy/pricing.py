@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from detlab.data.dataset import Dataset
 from detlab.deploy import vela
@@ -15,13 +16,15 @@ from detlab.deploy.latency import latencies
 from detlab.deploy.quantise import CALIBRATION_IMAGES
 from detlab.deploy.runtime import ExportedNetwork
 from detlab.deploy.targets import Target
+from detlab.evaluation.scoring import score
+from detlab.evaluation.validator import Validator
 from detlab.models.detector import Detector
 from detlab.utils.errors import DetlabError
 
 if TYPE_CHECKING:
     from onnx import GraphProto
 
-BOARD_TURNS = 3
+BOARD_TURNS, ROUNDS = 3, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,7 @@ class TargetCost:
     int8: bool
     estimated: bool
     latency_ms: float | None = None
+    latency_quartiles_ms: tuple[float, float] | None = None  # of the rounds, of which `latency_ms` is the median
     cycles: int | None = None
     cycles_by_layer: dict[int, int] = field(default_factory=dict)
     weight_bytes: int  # of the files that the target is given
@@ -42,6 +46,21 @@ class TargetCost:
     def value(self) -> float:
         """The cycles or the milliseconds, by which models are compared on one target."""
         return self.cycles or self.latency_ms or 0.0
+
+    def hides_time_from(self, other: "TargetCost") -> bool:
+        """Tell whether this estimate leaves out more operators than the other, so that the two do not compare."""
+        return self.estimated and sum(self.fallbacks.values()) > sum(other.fallbacks.values())
+
+    def __str__(self) -> str:
+        return f"{self.value / 1e6:.2f} million cycles (estimate)" if self.estimated else f"{self.value:.2f} ms"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A detector on a target."""
+
+    AP: float | None  # the mAP50-95 of the file that the target takes
+    cost: TargetCost
 
 
 def deployed(
@@ -54,15 +73,25 @@ def deployed(
     return exported.quantised(train, images) if target.int8 else exported.network
 
 
+def deployed_map(model: Detector, target: Target, train: Dataset, val: Validator, keep: Path | None = None) -> float:
+    """Return the mAP50-95 of the file that `target` takes, and with `keep` write that file there."""
+    network = deployed(model, target, val.imgsz, train)
+    if keep:
+        network.write(keep)
+    return score(val.truth, val.detections(network)).mAP or 0.0
+
+
 def costs_on(
-    target: Target, models: Mapping[str, Detector], imgsz: int, *, seconds: float = 2.0, threads: int = 1
+    target: Target, models: Mapping[str, Detector], imgsz: int | None = None, *, seconds: float = 2.0, threads: int = 1
 ) -> dict[str, TargetCost]:
-    """Price each model on a square image. Timed models take turns, on this machine for `seconds` in all."""
+    """Price each model on a square of `imgsz`, or of its own size. Timed models take turns, for `seconds` in all."""
     from detlab.deploy.export import export_model
 
     networks, figures = {}, {}
     for name, model in models.items():
-        exported = export_model(model, target.format, (imgsz, imgsz), layout=target.layout, threads=threads)
+        side = imgsz or model.imgsz
+        assert side
+        exported = export_model(model, target.format, (side, side), layout=target.layout, threads=threads)
         network = exported.quantised(None) if target.int8 else exported.network
         if target.estimated:
             figures[name] = vars(vela.estimate(network.contents[0], target.name, head=len(model.model) - 1))
@@ -75,14 +104,21 @@ def costs_on(
         }
     if networks:
         timed = list(networks.values())
-        times = _on_board(target, timed) if target.timer else latencies(timed, imgsz, seconds)
-        for name, time in zip(networks, times, strict=True):
-            figures[name]["latency_ms"] = time
+        rounds = _on_board(target, timed) if target.timer else _on_this_machine(timed, seconds)
+        for name, (low, median, high) in zip(
+            networks, np.quantile(rounds, (0.25, 0.5, 0.75), axis=0).T.tolist(), strict=True
+        ):
+            figures[name] |= {"latency_ms": median, "latency_quartiles_ms": (low, high)}
     facts: dict[str, Any] = {"target": target.name, "int8": target.int8, "estimated": target.estimated}
     return {name: TargetCost(**facts | each) for name, each in figures.items()}
 
 
-def _on_board(target: Target, networks: list[ExportedNetwork]) -> list[float]:
+def _on_this_machine(networks: list[ExportedNetwork], seconds: float) -> list[list[float]]:
+    smallest = min(network.header.imgsz for network in networks)  # which each network pads to its own size
+    return [latencies(networks, smallest, seconds / ROUNDS) for _ in range(ROUNDS)]
+
+
+def _on_board(target: Target, networks: list[ExportedNetwork]) -> list[list[float]]:
     def timed(path: Path) -> float:
         assert target.timer
         try:
@@ -97,8 +133,7 @@ def _on_board(target: Target, networks: list[ExportedNetwork]) -> list[float]:
         paths = [Path(folder, f"model{index}{target.format.suffixes[0]}") for index in range(len(networks))]
         for network, path in zip(networks, paths, strict=True):
             network.write(path)
-        turns = [list(map(timed, paths)) for _ in range(BOARD_TURNS)]
-    return list(map(median, zip(*turns, strict=True)))
+        return [list(map(timed, paths)) for _ in range(BOARD_TURNS)]
 
 
 def _most_values(graph: "GraphProto") -> int:

@@ -1,12 +1,11 @@
 """The images that INT8 is calibrated on."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from detlab.data.dataset import Dataset
 from detlab.data.tiles import Pyramid, cut
 from detlab.deploy.formats import Array
-from detlab.deploy.runtime import ExportedNetwork, open_exported
+from detlab.deploy.runtime import ExportedNetwork
 from detlab.deploy.sources import read_picture, some_files
 from detlab.evaluation.inference import letterbox, reading_size
 from detlab.utils.console import progress_bar
@@ -27,13 +26,3 @@ def calibration_inputs(network: ExportedNetwork, train: Dataset, count: int) -> 
             images, _ = letterbox([picture], network.padded_size(*picture.pixels.shape[1::-1]), network.device)
             yield network.fitted(images).contiguous().numpy()
             show(done / len(files))
-
-
-def quantise(source: Path, path: Path, train: Dataset, images: int = CALIBRATION_IMAGES) -> None:
-    """Write the fp32 ONNX file `source` again in INT8."""
-    import onnx
-
-    network, graph = open_exported(source), onnx.load(source)
-    del graph.metadata_props[-1]  # its checksum
-    contents = network.format.toolchain().quantise(graph, calibration_inputs(network, train, images))
-    ExportedNetwork.of(network.format, contents, network.header, str(path), None).write(path)

@@ -102,9 +102,6 @@ def open_exported(path: Path, threads: int | None = None) -> ExportedNetwork:
     return ExportedNetwork(format, contents, str(path), threads)
 
 
-OnnxNetwork = open_exported
-
-
 def refuse_foreign_files(format: Format, path: Path) -> None:
     """Raise an error if exporting to `path` would replace anything but an earlier export, as it was written."""
     files = format.paths(path)

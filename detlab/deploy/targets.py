@@ -28,6 +28,16 @@ class Target:
     estimated: bool = False  # by Vela, in cycles
     timer: Timer | None = None
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {'INT8' if self.int8 else 'fp32'}"
+
+    @property
+    def file(self) -> str:
+        """A name for the file that it takes, such as `model-int8.onnx` or `model-litert-raw-int8.tflite`."""
+        words = "model", self.format.name, self.layout, "int8" if self.int8 else "fp32"
+        return "-".join(word for word in words if word not in ("onnx", "detlab", "fp32")) + self.format.suffixes[0]
+
 
 SHIPPED = [
     Target("onnxruntime", FORMATS["onnx"]),

@@ -13,7 +13,7 @@ from detlab.cfg.loader import load_settings
 from detlab.data.images import read_image
 from detlab.data.inspection import inspect_data
 from detlab.data.pixel_range import FULL
-from detlab.deploy.runtime import OnnxNetwork
+from detlab.deploy.runtime import open_exported
 from detlab.deploy.swap import plan_swap
 from detlab.models.weights import save_weights
 from detlab.training.plan import make_plan
@@ -118,7 +118,7 @@ def test_an_export_and_its_calibration_use_the_range(ranged, deep, plain, tmp_pa
         for index, data in enumerate((deep, plain))
     )
     assert ours.AP == theirs.AP and ours.AP["int8"] > 0
-    assert ours.pixel_range == OnnxNetwork(ours.path).pixel_range == RANGE
+    assert ours.pixel_range == open_exported(ours.path).pixel_range == RANGE
     assert "7400 is black" in capsys.readouterr().err
     assert detlab.val(ours.path, deep).mAP == ours.AP["int8"]
 

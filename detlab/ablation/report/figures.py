@@ -1,8 +1,9 @@
 """The report's figures, each the width of a paper's page, as SVG and PDF."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from detlab.ablation.comparison import Outcome
+from detlab.ablation.comparison import Arm, Outcome
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.report.tables import breakdown
 from detlab.ablation.summary import StudyResult
@@ -58,6 +59,7 @@ def draw_figures(result: StudyResult, activations: Sequence[Activation], folder:
         "learning": (parts, 2.7 + legend, partial(_learning, result)),
         "breakdown": (parts, 0.7 + legend + len(parts) * min(0.16 + 0.04 * arms, 0.5), partial(_breakdown, result)),
         "latency": (any(arm.AP is not None for arm in result.arms), 2.8 + legend, partial(_latency, result)),
+        "target": (result.targets and parts, 2.8 + legend, partial(_on_target, result)),
         "diagnostics": (any(arm.layers for arm in result.details.values()), 4.2, partial(_diagnostics, result)),
         "activations": (activations, 2.5 + legend, partial(_activations, activations)),
     }
@@ -161,18 +163,38 @@ def _breakdown(result: StudyResult, drawing: "Figure") -> None:
 
 
 def _latency(result: StudyResult, drawing: "Figure") -> None:
-    axes = drawing.subplots()
-    for index, arm in enumerate(result.arms):
-        if arm.AP is not None:
-            latency, style = result.details[arm.name].cost.latency, _style(index)
-            seeds = 100 * np.array([run.AP for run in arm.runs])
-            axes.hlines(100 * arm.AP, latency.low, latency.high, style["color"], linewidth=0.9)
-            axes.vlines(latency.median, seeds.min(), seeds.max(), style["color"], linewidth=0.9)
-            axes.plot(latency.median, 100 * arm.AP, **style, markersize=7, markeredgecolor="white")
+    costs = {name: details.cost.latency for name, details in result.details.items()}
+    axes = _against_cost(result, drawing, result.arms, {name: astuple(cost) for name, cost in costs.items()})
     axes.set(xlabel=f"Latency for one image (ms; {result.timed_on})", ylabel="mAP50-95")
+
+
+def _on_target(result: StudyResult, drawing: "Figure") -> None:
+    there = result.targets[-1]
+    unit, scale = ("million cycles, estimated", 1e6) if there.costs[result.baseline].estimated else ("ms", 1)
+    costs = {
+        name: (cost.value / scale, *(cost.latency_quartiles_ms or [cost.value / scale] * 2))
+        for name, cost in there.costs.items()
+    }
+    axes = _against_cost(result, drawing, there.arms, costs)
+    axes.set(xlabel=f"Cost of one image on {there.label} ({unit})", ylabel="mAP50-95, as deployed")
+
+
+def _against_cost(
+    result: StudyResult, drawing: "Figure", arms: Sequence[Arm], costs: Mapping[str, tuple[float, ...]]
+) -> "Axes":
+    """Plot each arm's mAP against its cost, which is given as a median and its quartiles."""
+    axes = drawing.subplots()
+    for index, arm in enumerate(arms):
+        if arm.AP is not None:
+            (median, low, high), style = costs[arm.name], _style(index)
+            seeds = 100 * np.array([run.AP for run in arm.runs])
+            axes.hlines(100 * arm.AP, low, high, style["color"], linewidth=0.9)
+            axes.vlines(median, seeds.min(), seeds.max(), style["color"], linewidth=0.9)
+            axes.plot(median, 100 * arm.AP, **style, markersize=7, markeredgecolor="white")
     axes.margins(0.1)
     axes.grid()
     _legend(drawing, _arm_names(result), linestyle="")
+    return axes
 
 
 def _diagnostics(result: StudyResult, drawing: "Figure") -> None:

@@ -7,9 +7,8 @@ from typing import Any
 from detlab.ablation.comparison import Arm, Effect, Outcome
 from detlab.ablation.costs import Latency
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
-from detlab.ablation.int8 import OnnxScores
 from detlab.ablation.report.formats import Table
-from detlab.ablation.summary import NEARLY, ArmDetails, StudyResult
+from detlab.ablation.summary import NEARLY, ArmDetails, OnnxScores, StudyResult
 
 MISSING = "\N{EN DASH}"
 
@@ -51,11 +50,12 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
         "data": _data_table(result),
         "effects": Table(["Level", "Against", "Verdict", *compared], effects, left=3),
         "loss": _loss_table(result),
+        "target": _target_table(result),
         "tuning": Table(["Arm", "mAP50-95 by learning rate", "Chosen"], trials, left=2),
     }
     return {
         **{name: table for name, table in optional.items() if table.rows},
-        **({"int8": by_arm(onnx, _onnx)} if result.int8 else {}),
+        **({"int8": by_arm(onnx, _onnx)} if _has_onnx(result) else {}),
         "results": by_arm(
             [*against, "Verdict", "mAP50-95", *compared, "mAP50", "Latency (ms)"], results, left=2 + len(against)
         ),
@@ -77,8 +77,12 @@ def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
         cost, (low, high) = result.details[arm.name].cost, arm.interval or (None, None)
         row = {"arm": arm.name, "verdict": arm.verdict, "AP": arm.AP, "delta": arm.delta, "low": low, "high": high}
         row |= {"reference": arm.reference, "bound": arm.bound, "loss": arm.loss.mean if arm.loss else None}
-        if result.int8:
+        if _has_onnx(result):
             row["onnx_AP"], row["int8_AP"] = _onnx_means(arm, result.details[arm.name])
+        for there in result.targets[-1:]:
+            deployed, priced = there.arms[len(arms)], there.costs[arm.name]
+            row |= {"target": there.label, "target_AP": deployed.AP, "target_bound": deployed.bound}
+            row["target_cycles" if priced.estimated else "target_latency_ms"] = priced.value
         for key, value in vars(cost).items():
             if isinstance(value, Latency):
                 row |= {f"{key}_ms_{part}": milliseconds for part, milliseconds in vars(value).items()}
@@ -101,6 +105,22 @@ def breakdown(result: StudyResult) -> list[tuple[str, list[Outcome | None]]]:
     classes = dict.fromkeys(name for arm in result.arms for name in arm.classes)
     rows = [(f"Size: {size}", [arm.sizes.get(size) for arm in result.arms]) for size in sizes]
     return rows + [(name, [arm.classes.get(name) for arm in result.arms]) for name in classes]
+
+
+def _has_onnx(result: StudyResult) -> bool:
+    return any(details.onnx for details in result.details.values())
+
+
+def _target_table(result: StudyResult) -> Table:
+    rows = []
+    for there in result.targets[-1:]:
+        for arm in there.arms:
+            cost = there.costs[arm.name]
+            speed = f"{there.costs[result.baseline].value / cost.value:.2f}×"
+            priced = [str(cost), speed, f"{cost.working_bytes / 1e6:.2f}", f"{sum(cost.fallbacks.values()):,}"]
+            rows.append([arm.name, there.label, arm.verdict, _points(arm.AP), *_compared(arm), *priced])
+    scores = ["Verdict", "mAP50-95", "Difference", "95% interval"]
+    return Table(["Arm", "Target", *scores, "Cost", "Speed-up", "Feature maps (MB)", "Fallbacks"], rows, left=3)
 
 
 def _loss_table(result: StudyResult) -> Table:
