@@ -23,7 +23,7 @@ def initial_model(
 
     A run of `version` 1 began its class branch anew wherever the number of classes changed its width, with no priors.
     """
-    if train.crowd.all():
+    if train.crowd.all() and not swapping:  # a swap reads no label
         raise DetlabError(f"{settings.data}: the training split has no box to learn from.")
     if source and not settings.model and settings.scale:
         raise DetlabError("--scale needs --model: the network in --weights has one size only.")

@@ -166,6 +166,8 @@ def _choose_batch(settings: Settings, image_bytes: int, images: int, device: tor
 
 def least_size(train: Dataset, imgsz: int, tile: int = 0) -> float:
     """Return the image size below which too many objects get too small to learn from."""
+    if train.crowd.all():  # as in a swap on unlabelled images
+        return LEAST_SIZE
     small = lower_quartile(train, np.sqrt(box_sides(train, imgsz, tile).prod(axis=1)))
     return max(LEAST_OBJECT_SIDE / small * imgsz, LEAST_SIZE)
 
