@@ -1,10 +1,13 @@
-"""The tables of docs/deployment.md and docs/targets.md.
+"""The tables of docs/deployment.md, docs/targets.md and docs/search.md.
 
 python benchmarks/deployment.py accuracy DATA WEIGHTS... [--imgsz 320] [--images 100] [--calibration-images 128]
 python benchmarks/deployment.py costs [--targets ethos-u55-256 litert ...] [--model yolov8n] [--imgsz 320]
+python benchmarks/deployment.py swaps DATA WEIGHTS [--time 10m] [--int8]
+python benchmarks/deployment.py search DATA WEIGHTS [--time 20m] [--target ethos-u55-256] [--speedup 1.25]
 
 `accuracy` gives mAP50-95 in each format, in fp32 and INT8. `costs` prices each activation on each target, with the
 activations taking turns on one thread. It takes about two minutes, and its latencies need a quiet machine.
+`swaps` gives what each activation keeps of the weights, and `search` what the best mix does. They write under runs/.
 """
 
 import argparse
@@ -72,6 +75,25 @@ def costs(options: argparse.Namespace) -> None:
             row([f"{title}: operators that fall back", *(str(sum(cost.fallbacks.values())) for cost in priced)])
 
 
+def swaps(options: argparse.Namespace) -> None:
+    row(["Activation", "Changed", "Aligned", "Distilled", "Of the original", "INT8"], heading=True)
+    for act in ACTIVATIONS[1:]:
+        result = detlab.swap(act=act, int8=options.int8, **_shared(options))
+        original, *stages = result.stages.values()
+        integer = f"{100 * result.deployed['after'].AP:.1f}" if options.int8 else ""
+        row([act, *(f"{100 * (ap or 0):.1f}" for ap in stages), f"{result.mAP / original:.1%}", integer])
+
+
+def search(options: argparse.Namespace) -> None:
+    goal = {"acts": ["relu", "hardswish"], "target": options.target, "speedup": options.speedup}
+    result = detlab.search(**goal, **_shared(options))
+    print(result.conclusion, result.act, result.report, sep="\n")
+
+
+def _shared(options: argparse.Namespace) -> dict[str, object]:
+    return {name: getattr(options, name) for name in ("data", "weights", "imgsz", "time")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     tables = parser.add_subparsers(required=True)
@@ -83,7 +105,15 @@ def main() -> None:
     second.add_argument("--model", default="yolov8n")
     second.add_argument("--targets", nargs="+", default=TARGETS)
     second.add_argument("--seconds", type=float, default=5, help="spent on each target's latencies")
-    for table, make in ((first, accuracy), (second, costs)):
+    third, fourth = tables.add_parser("swaps"), tables.add_parser("search")
+    for table, time in ((third, "10m"), (fourth, "20m")):
+        table.add_argument("data", type=Path)
+        table.add_argument("weights", type=Path)
+        table.add_argument("--time", default=time)
+    third.add_argument("--int8", action="store_true")
+    fourth.add_argument("--target", default="ethos-u55-256")
+    fourth.add_argument("--speedup", type=float, default=1.25)
+    for table, make in ((first, accuracy), (second, costs), (third, swaps), (fourth, search)):
         table.add_argument("--imgsz", type=int, default=320)
         table.set_defaults(make=make)
     options = parser.parse_args()

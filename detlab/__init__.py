@@ -14,6 +14,7 @@ _HOMES = {
     "Predictor": "detlab.api.prediction",
     "export": "detlab.api.exporting",
     "swap": "detlab.api.swapping",
+    "search": "detlab.api.searching",
     "load": "detlab.api.networks",
     "save": "detlab.api.weights",
     "prepare": "detlab.api.library",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from detlab.api.networks import load as load
     from detlab.api.prediction import Predictor as Predictor
     from detlab.api.prediction import predict as predict
+    from detlab.api.searching import search as search
     from detlab.api.swapping import swap as swap
     from detlab.api.training import train as train
     from detlab.api.validation import val as val

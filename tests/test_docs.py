@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {"steps": 1, "imgsz": 64, "batch": 2, "plots": False, "amp": "off", "device": "cpu"}
 STUDY = "seeds=1, jobs=1, model='tiny.yaml'"
-TESTED_ELSEWHERE = r"^(?!detlab)|detlab demo|--download|--device 0,|runs/coco|yolov5n\.pt"
+TESTED_ELSEWHERE = r"^(?!detlab)|detlab demo|--download|--device 0,|runs/coco|yolov5n\.pt|detlab search"
 
 
 def blocks(page):
@@ -69,7 +69,7 @@ def shrunk(line):
             words.append("--model=tiny.yaml")
     if words[0] == "ablate":
         words.append("--jobs=1")
-    if "--int8" in words:
+    if "--int8" in words and words[0] == "export":
         words.append("--calibration-images=2")
     return words
 

@@ -28,6 +28,7 @@ COMMANDS = {
     "predict": "Find objects in images, folders and videos.",
     "export": "Write weights as a checked ONNX file, in fp32 or INT8.",
     "swap": "Give trained weights another activation, and recover their accuracy.",
+    "search": "Find the mix of activations that suits a chip, and distil weights to it.",
     "demo": "Run a small study on generated images, with no download.",
 }
 
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else []
     if {"predict", "val"} & set(words[:1]) and not any(word.endswith(("cpu", "--help")) for word in words):
         threading.Thread(target=_start_cuda_driver).start()
-    if {"train", "ablate", "swap", "demo", "predict"} & set(words[:1]) and platform.libc_ver()[0] == "glibc":
+    if {"train", "ablate", "swap", "search", "demo", "predict"} & set(words[:1]) and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack the letters of a user's names
@@ -82,7 +83,7 @@ def _advise_on_setting(error: CycloptsError) -> str | None:
     from detlab.cfg.settings import Settings
     from detlab.cfg.translation import ADVICE, RENAMED
 
-    if not {"train", "ablate", "swap"} & set(error.command_chain or ()):
+    if not {"train", "ablate", "swap", "search"} & set(error.command_chain or ()):
         return None
     if isinstance(error, UnknownOptionError):
         word = error.token.keyword or error.token.value

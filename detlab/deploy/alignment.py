@@ -6,15 +6,20 @@ fold into the BatchNorm before the site. Then, from the first layer on, every Ba
 until it gives the mean and the spread that it gave in the original network, which also removes those constants.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from detlab.data.dataset import Dataset
+from detlab.deploy.sources import some_pictures
+from detlab.evaluation.inference import letterbox
 from detlab.models.detector import Detector
 
+IMAGES = 32  # at up to 320 pixels, and fewer of larger ones
 SAMPLES, QUANTILES = 4096, 256  # of each channel's values
 FIT_STEPS, DAMPING = 8, 0.05
 
@@ -38,13 +43,18 @@ class LayerStatistics(NamedTuple):
     feeds: dict[str, tuple[str, Tensor]]  # the site that a BatchNorm feeds directly, and its quantiles [1, C, Q, 1]
 
 
+def alignment_images(train: Dataset, imgsz: int, tile: int | None, device: torch.device) -> Tensor:
+    pictures = some_pictures(train, math.ceil(IMAGES * min(320 / imgsz, 1)), imgsz, tile)
+    return letterbox(list(pictures), (imgsz, imgsz), device)[0]
+
+
 @torch.no_grad()
-def align(model: Detector, original: Detector, images: Tensor) -> None:
+def align(model: Detector, original: Detector, images: Tensor, statistics: LayerStatistics | None = None) -> Any:
     """Change `model`, which has the weights of `original` under other activations, to act like it on `images`.
 
-    Both are in evaluation mode. Frozen layers stay as they are.
+    Both are in evaluation mode. Frozen layers stay as they are. Return its predictions once it is changed.
     """
-    moments, feeds = _measure(original, images)
+    moments, feeds = statistics or measure(original, images)
     old_sites, new_sites = original.sites(), model.sites()
 
     def correct_norm(name: str, norm: nn.BatchNorm2d, x: Tensor) -> None:
@@ -69,7 +79,7 @@ def align(model: Detector, original: Detector, images: Tensor) -> None:
     norms = {name: module for name, module in learning.items() if isinstance(module, nn.BatchNorm2d)}
     outputs = {name: module for name, module in learning.items() if name not in norms}
     with _before(norms, correct_norm), _before(outputs, correct_output):
-        model(images)
+        return model(images)
 
 
 def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +103,7 @@ def fit_channels(new: nn.Module, old: Callable[[Tensor], Tensor], values: Tensor
     return log_gain.exp().flatten(), (log_gain.exp() * offset * spread).flatten()
 
 
-def _measure(model: Detector, images: Tensor) -> LayerStatistics:
+def measure(model: Detector, images: Tensor) -> LayerStatistics:
     statistics, sites, modules = LayerStatistics({}, {}), model.sites(), dict(model.named_modules())
     in_sites = tuple(f"{site}." for site in sites)
     norms = {

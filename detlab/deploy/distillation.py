@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from detlab.deploy.rounding import Rounding
 from detlab.models.detector import Detector
 from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.predictions import DualPredictions
@@ -22,12 +23,13 @@ class Distillation:
 
     The student's BatchNorms keep their statistics. Those of a small set of images would fit the weights worse than the
     ones that they were trained with, and without them a batch can be small.
+    With `int8`, the last steps are quantisation-aware.
     """
 
     terms: tuple[str, ...] = ("features", "scores", "boxes")
 
-    def __init__(self, student: Detector, original: Detector) -> None:
-        self.student = student
+    def __init__(self, student: Detector, original: Detector, int8: bool = False) -> None:
+        self.student, self.rounding = student, Rounding(student) if int8 else None
         device = next(student.parameters()).device
         self.teacher = original.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if isinstance(self.teacher.head, Detect):
@@ -38,11 +40,13 @@ class Distillation:
         self.layers = _compared_layers(student)
 
     def __call__(self, images: Tensor, targets: Targets, progress: Tensor) -> Tensor:
+        if self.rounding:
+            self.rounding.follow(progress)
         with torch.no_grad():
             wanted_features, wanted = self._run(self.teacher, images)
         features, given = self._run(self.student, images)
         feature_error = torch.stack([*map(_unexplained_share, features, wanted_features)]).mean()
-        errors = [_detection_errors(*ours, *theirs) for ours, theirs in zip(given, wanted, strict=True)]
+        errors = [detection_errors(*ours, *theirs) for ours, theirs in zip(given, wanted, strict=True)]
         score_error, box_error = torch.stack(errors).mean(dim=0)
         return torch.stack([FEATURE_GAIN * feature_error, SCORE_GAIN * score_error, BOX_GAIN * box_error])
 
@@ -74,7 +78,7 @@ def _variance(x: Tensor) -> Tensor:
     return (x - x.float().mean(dim=(0, 2, 3), keepdim=True)).square().mean()
 
 
-def _detection_errors(boxes: Tensor, scores: Tensor, wanted_boxes: Tensor, wanted_scores: Tensor) -> Tensor:
+def detection_errors(boxes: Tensor, scores: Tensor, wanted_boxes: Tensor, wanted_scores: Tensor) -> Tensor:
     """Return the losses [2] of scores [B, A, C] and boxes [B, A, 4], each relative to the teacher's total score.
 
     Scores are compared by their fourth roots. The many low ones then count, and they are all that keeps a class

@@ -19,6 +19,7 @@ from detlab.deploy.targets import Target
 from detlab.evaluation.scoring import score
 from detlab.evaluation.validator import Validator
 from detlab.models.detector import Detector
+from detlab.utils import ranks
 from detlab.utils.errors import DetlabError
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def deployed_map(model: Detector, target: Target, train: Dataset, val: Validator
     """Return the mAP50-95 of the file that `target` takes, and with `keep` write that file there."""
     network = deployed(model, target, val.imgsz, train)
     if keep:
-        network.write(keep)
+        ranks.on_first(lambda: network.write(keep))
     return score(val.truth, val.detections(network)).mAP or 0.0
 
 

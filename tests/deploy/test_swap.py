@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -140,6 +141,42 @@ def test_a_stopped_swap_resumes_to_the_same_weights(options, tmp_path, monkeypat
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
     assert resumed.stages == whole.stages
     assert detlab.swap(out=tmp_path / "parts", resume=True) == resumed
+
+
+@pytest.mark.slow
+def test_a_plain_folder_of_images_is_judged_by_agreement(options, shapes, tmp_path, capsys):
+    photos = shutil.copytree(shapes.parent / "images/train", tmp_path / "photos")
+    (photos / "notes.txt").write_text("Taken on a Monday.")
+    (photos / "broken.jpg").write_bytes(b"no image")
+    with pytest.raises(DetlabError, match=r"broken\.jpg"):
+        detlab.swap(**options | {"data": photos}, out=tmp_path / "run")
+    result = detlab.swap(**options | {"data": photos}, skip_bad=True, out=tmp_path / "run")
+    assert not result.labelled
+    assert result.stages["original"] > 0.95 > result.stages["changed"]
+    assert main(["swap", "--resume", f"--out={tmp_path / 'run'}"]) == 0
+    assert "agreement with the original's detections" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_int8_writes_the_integer_file_with_its_score(options, shapes, tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    result = detlab.swap(**options, int8=True, out=tmp_path)
+    assert result.exported.name == "model-int8.onnx"
+    assert detlab.val(result.exported, shapes).mAP == result.deployed["after"].AP
+    assert pytest.approx(result.stages["original"], abs=0.05) == result.deployed["before"].AP
+    assert main(["swap", "--resume", f"--out={tmp_path}"]) == 0
+    assert "On onnxruntime in INT8" in capsys.readouterr().out
+    with pytest.raises(DetlabError, match="began with another --target"):
+        detlab.swap(out=tmp_path, resume=True, target="litert")
+
+
+def test_only_the_last_steps_round(trained):
+    original = detlab.load(trained)
+    objective = Distillation(student := copy.deepcopy(original), original, int8=True)
+    early, late = (objective(IMAGES, None, torch.tensor(progress)).sum() for progress in (0.5, 0.9))
+    assert early < 1e-4 < late < 0.2
+    late.backward()
+    assert all(parameter.grad is not None for parameter in student.parameters())
 
 
 @pytest.mark.parametrize("resume", [False, True])
