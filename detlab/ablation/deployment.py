@@ -28,7 +28,8 @@ def targets_of(study: Study) -> tuple[Target, ...]:
     """Return where the study's runs are deployed. The last decides, and with `int8` its fp32 form comes before it."""
     if not (study.target or study.int8):
         return ()
-    return tuple(dict.fromkeys(find_target(study.target or "onnxruntime", int8=int8) for int8 in (False, study.int8)))
+    targets = (find_target(study.target or "onnxruntime", int8=int8) for int8 in (False, study.int8))
+    return tuple({target.label: target for target in targets}.values())
 
 
 def detections_file(target: Target) -> str:

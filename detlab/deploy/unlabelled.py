@@ -44,7 +44,7 @@ def read_images(settings: Settings, model: Detector) -> Data:
     problems = [finding.problem for finding in headers.faults]
     if problems and not settings.skip_bad:
         raise refusal(problems)
-    sound = headers.sizes.all(axis=1)
+    sound = headers.sizes[:, 0] > 0
     files, keys = list(compress(files, sound)), headers.keys[sound]
     if len(set(keys)) < 2:
         raise DetlabError(f"{settings.data}: a swap needs images to learn from and others to be judged on. Add more.")

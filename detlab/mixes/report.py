@@ -68,7 +68,7 @@ def _front(result: SearchResult, drawing: "Figure") -> None:
     for trial in result.trials:
         ((cost,), (aligned,)), distilled = places([by_act[trial.act]]), 100 * (trial.AP or 0)
         chosen = trial.act == result.act
-        ink, label = ("#b2182b", "The chosen mix, after its swap") if chosen else ("0.6", None)
+        ink, label = ("#b2182b", "The chosen mix, after its swap") if chosen else ("0.6", "")
         axes.plot([cost, cost], [aligned, distilled], ":", color=ink)
         axes.plot(cost, distilled, "*", color=ink, markersize=14, label=label)
     axes.set(xlabel=f"Cost of one image on {result.target} ({unit})", ylabel="mAP50-95 on the choosing images")

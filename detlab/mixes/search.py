@@ -178,7 +178,8 @@ class Search:
         least = self.state.mixes[""].AP - (self.goal.max_loss or 0)
         front = [mix for mix in measured_front(self.state.mixes.values()) if mix.speedup > 1]
         low, high = max((place for place, mix in enumerate(front) if least <= mix.AP), default=0), len(front)
-        trials, passed = [], []
+        trials: list[Trial] = []
+        passed: list[Trial] = []
         for number in range(LOSS_TRIALS):
             if low < high:
                 place = (low + high) // 2 if passed or number < LOSS_TRIALS - 1 else low

@@ -72,7 +72,7 @@ def make_tables(result: StudyResult) -> dict[str, Table]:
 
 def plain_rows(result: StudyResult) -> dict[str, list[dict[str, Any]]]:
     """Return the rows of the CSV files: one for each arm, for each run, and for each layer of an arm."""
-    arms = []
+    arms: list[dict[str, Any]] = []
     for arm in result.arms:
         cost, (low, high) = result.details[arm.name].cost, arm.interval or (None, None)
         row = {"arm": arm.name, "verdict": arm.verdict, "AP": arm.AP, "delta": arm.delta, "low": low, "high": high}
