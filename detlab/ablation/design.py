@@ -21,7 +21,6 @@ from detlab.ablation.tuning import trial_settings
 from detlab.ablation.work import Run
 from detlab.cfg.loader import Options, load_settings, merge
 from detlab.cfg.settings import ResolvedSettings, Settings
-from detlab.models.weights import load_weights
 from detlab.training.plan import Plan
 from detlab.training.resolve import compiling_repays
 from detlab.training.results import LAST
@@ -66,6 +65,9 @@ class Design:
             for name, plan in self.trained.items()
         }
         self._swapping = {name for name, plan in self.plans.items() if self.trained[name] is not plan}
+        for name in self._swapping:  # so that the report gives the recipe that they are trained with
+            recipe = self.trained[name].settings.model_dump(include={"lr", "pretrained_lr", "freeze_bn"})
+            self.plans[name] = replace(self.plans[name], settings=self.plans[name].settings.model_copy(update=recipe))
         self.first_stages = {
             name: self._plan(name, act=self.trained[name].settings.act, steps=first_steps(self.plans[name].settings))
             for name in {self.trained_as[name] for name in self._swapping}
@@ -113,13 +115,10 @@ class Design:
 
     def _before_swap(self, name: str) -> Plan | None:
         """Plan the arm under the activations of its weights, if it is to swap them for its own."""
-        plan = self.plans[name]
-        if self.study.route != "swap" or not plan.settings.weights:
-            return None
-        if (sites := load_weights(plan.settings.weights).site_activations()) == plan.model.site_activations():
+        if self.study.route != "swap" or not self.plans[name].new_activations:
             return None
         unchanged = self._plan(name, act=None)
-        return unchanged if unchanged.model.site_activations() == sites else None  # else --model changes them
+        return None if unchanged.new_activations else unchanged  # as where --model changes them
 
     def _refuse_contradictions(self) -> None:
         study, state = self.study, self.state

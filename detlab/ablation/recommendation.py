@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from detlab.ablation.comparison import Arm, Comparison
 from detlab.ablation.costs import Costs
+from detlab.data.tiles import count_windows
 from detlab.training.plan import Plan
 
 SAME_COST = 1.02  # costs within this ratio cannot be told apart
@@ -21,7 +22,7 @@ class Recommendation:
 
 
 def arm_costs(plans: Mapping[str, Plan], costs: Costs, target: str | None = None) -> dict[str, float]:
-    """Return what each arm costs in use, on the target with this label or else in PyTorch.
+    """Return what each arm costs for all tiles of an image, on the target with this label or else in PyTorch.
 
     Arms with the same network get the same figure. An estimate that leaves operators out never beats the baseline's.
     """
@@ -34,6 +35,8 @@ def arm_costs(plans: Mapping[str, Plan], costs: Costs, target: str | None = None
     by_network: dict[tuple[str, int], float] = {}
     return {
         name: by_network.setdefault((plan.identity["network"], plan.settings.imgsz), figures[name])
+        * count_windows(plan.data.splits["val"].sizes, plan.settings.tile)
+        / len(plan.data.splits["val"])
         for name, plan in plans.items()
     }
 

@@ -19,6 +19,7 @@ from detlab.cfg.yaml_files import read_yaml
 from detlab.models.curves import list_activations
 from detlab.utils.errors import DetlabError, suggest
 from detlab.utils.files import absolute
+from detlab.utils.remote_files import local_file
 
 MOST_ARMS, MOST_SEEDS, LONGEST_NAME = 100, 100, 200
 DISTINCT_FORMS = {"swish_beta": "swish_beta(learnable=true)"}  # of activations whose defaults make them another
@@ -222,6 +223,8 @@ def _applied(options: Options, changes: Options, arm: str) -> Options:
 
 def _absolute(options: Options) -> Options:
     """Make paths absolute. The name of a model or a recipe is a path only where there is such a file."""
+    if options.get("weights"):
+        options = options | {"weights": local_file(options["weights"])}
     paths = {key: absolute(str(options[key])) for key in PATHS if options.get(key)}
     meant = {key: path for key, path in paths.items() if key in ("data", "weights") or path.is_file()}
     return options | {key: str(path) for key, path in meant.items()}

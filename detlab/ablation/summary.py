@@ -299,16 +299,24 @@ def conclusion(comparison: Comparison) -> str:
 def _origins(plans: Mapping[str, Plan], details: Mapping[str, ArmDetails]) -> list[str]:
     """Say what the starting weights were trained with, which favours the arms that keep it."""
     sentences = []
-    for weights in dict.fromkeys(plan.settings.weights for plan in plans.values() if plan.settings.weights):
-        sites = load_weights(weights).site_activations()
-        sentence = f"The weights of {weights.name} were trained with {_join(list(dict.fromkeys(sites.values())))}"
-        users = [name for name, plan in plans.items() if plan.settings.weights == weights]
-        if changed := [name for name in users if plans[name].model.site_activations() != sites]:
+    origins = {name: origin for name, plan in plans.items() if (origin := _origin(plan))}
+    for sentence in dict.fromkeys(origins.values()):
+        if changed := [name for name in origins if origins[name] == sentence and plans[name].new_activations]:
             sentence += ", which favours arms that keep it"
             if swapped := [name for name in changed if details[name].swapped]:
                 sentence += f". So {_join(swapped)} trained with it for {FIRST_SHARE:.0%} of the run, and then swapped"
         sentences.append(f"{sentence}.")
     return sentences
+
+
+def _origin(plan: Plan) -> str:
+    if weights := plan.settings.weights:
+        start, known = f"The weights of {weights.name} were", [*load_weights(weights).site_activations().values()]
+    else:
+        inside = tuple(f"model.{layer}." for layer in plan.model.spec.downloaded_layers)
+        sites = plan.model.sites().items()
+        start, known = "The backbone was", [str(site.native) for name, site in sites if name.startswith(inside)]
+    return f"{start} trained with {_join(list(dict.fromkeys(known)))}" if known else ""
 
 
 def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
@@ -321,7 +329,12 @@ def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
     models = any_of(
         Path(each.model or str(each.weights)).name + (f" ({each.scale})" if each.scale else "") for each in settings
     )
-    starts = any_of(Path(each.weights).name if each.weights else "scratch" for each in settings)
+    starts = any_of(
+        weights.name
+        if (weights := plan.settings.weights)
+        else ("a pretrained backbone" if plan.model.spec.downloaded_layers else "scratch")
+        for plan in plans
+    )
     data = any_of(
         each.data.parent.name if each.data.stem in ("data", "dataset") else each.data.stem for each in settings
     )

@@ -204,9 +204,10 @@ class StepsInTimeTask:
 
 
 def _losses(model: Detector, plan: Plan) -> ValidationLosses:
-    """Measure the validation loss. It compares between runs with the same gains, image size and kind of head."""
+    """Measure the validation loss. It compares between runs with the same gains, image size, tile and head."""
     settings, head = plan.settings, model.spec.layers[-1]
     kind = [settings.loss.model_dump(mode="json"), settings.imgsz, head.block, head.arguments, model.head.strides]
+    kind += [settings.tile] if settings.tile else []
     losses = image_losses(model, plan.data.splits["val"], settings.loss, settings.imgsz, plan.device, LOSS_IMAGES)
     return ValidationLosses(hashlib.sha256(to_json(kind)).hexdigest()[:16], [*losses])
 

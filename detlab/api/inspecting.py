@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from detlab.models.catalogue import WEIGHT_SUFFIXES, load_spec
 from detlab.models.detector import Detector
+from detlab.models.plugins import load_plugins
 from detlab.models.summary import Summary, inspect_model
 from detlab.models.transfer import transfer
 from detlab.models.weights import load_weights
@@ -27,7 +28,7 @@ def describe_model(
     scale: str | None = None,
     act: str | None = None,
     nc: int | None = None,
-    imgsz: int = 640,
+    imgsz: int | None = None,
     target: str | None = None,
     int8: bool = False,
     save: Path | None = None,
@@ -35,14 +36,17 @@ def describe_model(
     """Summarise a shipped name, a model YAML or a checkpoint, with the options of `detlab model`."""
     if int8 and not target:
         raise DetlabError("--int8 says how the model is priced on a target. Add --target, or leave it out.")
+    load_plugins()
+    file = local_file(model)
+    trained = load_weights(file) if target and file.suffix.lower() in WEIGHT_SUFFIXES else None
+    if imgsz is None:
+        imgsz = (trained and trained.imgsz) or 640
     summary = inspect_model(model, scale=scale, act=act, nc=nc, imgsz=imgsz, save=save)
     if not target:
         return ModelReport(**vars(summary))
     from detlab.deploy.pricing import costs_on
     from detlab.deploy.targets import find_target
 
-    file = local_file(model)
-    trained = load_weights(file) if file.suffix.lower() in WEIGHT_SUFFIXES else None
     spec = trained.spec if trained else load_spec(model, scale)
     priced = Detector(spec.changed(act=act, classes=nc).without_downloads())
     if trained:  # an NPU compresses the weights, so their values count

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from detlab.api.weights import Weights, weights_file
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import BatchSize, ImageSize
 from detlab.deploy.formats import format_of
@@ -15,7 +16,6 @@ from detlab.models.weights import load_weights
 from detlab.utils.console import log
 from detlab.utils.devices import PRECISIONS, choose_device, choose_precision
 from detlab.utils.errors import DetlabError, suggest
-from detlab.utils.remote_files import local_file
 
 DEFAULT_IMGSZ = 640  # for weights that do not say what they were trained at
 
@@ -25,10 +25,10 @@ class _Sizes(Schema):
     batch: BatchSize | None
 
 
-def load(weights: str | Path) -> Detector:
+def load(weights: Weights) -> Detector:
     """Load the detector in a weights file, ours or another project's `.pt`, in evaluation mode on the CPU."""
     load_plugins()
-    return load_weights(local_file(weights))
+    return load_weights(weights_file(weights))
 
 
 def open_network(weights: Path, device: str | int = "auto", *, act: str | None = None, amp: str = "off") -> Network:

@@ -19,7 +19,7 @@ def model(
     scale: str | None = None,
     act: str | None = None,
     nc: int | None = None,
-    imgsz: Annotated[int, Parameter(alias=ALIASES["imgsz"])] = 640,
+    imgsz: Annotated[int | None, Parameter(alias=ALIASES["imgsz"])] = None,
     target: str | None = None,
     int8: Annotated[bool, Parameter(alias=ALIASES["int8"])] = False,
     sites: bool = False,
@@ -33,7 +33,7 @@ def model(
         scale: The model's scale, where its name does not say.
         act: The activation: hardswish, 'leaky_relu(0.2)', or a list such as silu,backbone=relu.
         nc: The number of classes.
-        imgsz: The side of the image that shapes, GFLOPs and the cost are given for.
+        imgsz: The side of the image that shapes, GFLOPs and the cost are given for (640, or on a target the weights').
         target: Give the cost on onnxruntime, openvino, litert, ncnn, an NPU such as ethos-u55-256, or your own board.
         int8: Price it in INT8 on onnxruntime or openvino. LiteRT and the NPUs always are.
         sites: List every activation site by name.

@@ -126,10 +126,11 @@ def _target_table(result: StudyResult) -> Table:
 def _loss_table(result: StudyResult) -> Table:
     """Tabulate the validation loss. Its words are not those of a verdict, which is about mAP."""
     words = {"better": "lower", "worse": "higher", "equivalent": "the same"}
+    shown = {None, *(arm.name for arm in result.arms if arm.loss)}  # a difference needs its reference's row
     rows = [
         [arm.name, words.get(loss.verdict, loss.verdict), f"{loss.mean:.3f}", *_compared(loss, unit=1, digits=3)]
         for arm in result.arms
-        if (loss := arm.loss)
+        if (loss := arm.loss) and arm.reference in shown
     ]
     return Table(["Arm", "Its loss is", "Validation loss", "Difference", "95% interval"], rows if rows[1:] else [], 2)
 
