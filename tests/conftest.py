@@ -13,6 +13,7 @@ settings.load_profile("detlab")
 # The peers stay offline, and keep their settings out of the home folder.
 peer_settings = tempfile.TemporaryDirectory()
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=peer_settings.name)
+os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")  # for tests that import these directly
 
 
 @pytest.fixture(scope="session")

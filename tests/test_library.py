@@ -103,5 +103,5 @@ def test_a_call_leaves_the_process_as_it_found_it(tiny, tmp_path):
     bare = {name: os.environ[name] for name in os.environ.keys() & {"PATH", "HOME", "PYTHONPATH", "SYSTEMROOT"}}
     done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    kept_offline = "$NO_ALBUMENTATIONS_UPDATE", "$ORT_DISABLE_TELEMETRY", "$OPENVINO_TELEMETRY_OPTOUT"
+    kept_offline = ("$NO_ALBUMENTATIONS_UPDATE",)
     assert [change for change in json.loads(done.stdout) if not change.endswith(kept_offline)] == []

@@ -1,5 +1,8 @@
 """A detector as a fused ONNX graph, converted to a format and checked against PyTorch."""
 
+from detlab.deploy import no_telemetry  # noqa: F401
+
+# isort: split
 import copy
 import io
 import math

@@ -206,6 +206,6 @@ def test_openvinos_telemetry_is_off_and_writes_nothing_to_the_home_folder(tmp_pa
         "import detlab.deploy.formats.openvino, openvino_telemetry; assert not openvino_telemetry.Telemetry().consent"
     )
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
-    off = "import os, detlab.deploy; assert os.environ['OPENVINO_TELEMETRY_OPTOUT'] == '1'"  # before it could send
+    off = "import os, detlab.deploy.no_telemetry; assert os.environ['OPENVINO_TELEMETRY_OPTOUT'] == '1'"
     subprocess.run([sys.executable, "-c", f"{off}; {code}"], env=kept | {"HOME": str(tmp_path)}, check=True)
     assert not list(Path(tmp_path).iterdir())

@@ -1,5 +1,8 @@
 """ONNX files, which ONNX Runtime runs and quantises."""
 
+from detlab.deploy import no_telemetry  # noqa: F401
+
+# isort: split
 import copy
 import logging
 import tempfile

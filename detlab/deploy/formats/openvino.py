@@ -1,5 +1,8 @@
 """OpenVINO's IR: the graph in an .xml file and the weights in a .bin. NNCF quantises it."""
 
+from detlab.deploy import no_telemetry  # noqa: F401
+
+# isort: split
 import io
 import logging
 import tempfile
