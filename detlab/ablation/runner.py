@@ -48,7 +48,7 @@ from detlab.cfg.units import seconds
 from detlab.training.plan import Plan
 from detlab.training.results import read_result
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
-from detlab.utils.console import log
+from detlab.utils.console import log, without_repeats
 from detlab.utils.errors import DetlabError, StoppedError
 from detlab.utils.files import read_json, write_json
 from detlab.utils.folders import locked, new_folder
@@ -73,6 +73,7 @@ class _Queued(Exception):  # noqa: N818
     finished: int  # of the verdict's runs
 
 
+@without_repeats()
 def run_study(
     study: Study, out: Path | None, *, jobs: int | None = None, detach: bool = False, started: float | None = None
 ) -> StudyResult | QueuedStudy:

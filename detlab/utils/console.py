@@ -22,9 +22,26 @@ def is_first_rank() -> bool:
 
 
 log = logging.getLogger("detlab")
-log.addHandler(_AboveTheBar())
+log.addHandler(_terminal := _AboveTheBar())
 log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
 log.propagate = False
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Inside, the terminal shows each message once, as where every arm of a study would say the same."""
+    shown: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in shown
+        shown.add(record.getMessage())
+        return new
+
+    _terminal.addFilter(is_new)
+    try:
+        yield
+    finally:
+        _terminal.removeFilter(is_new)
 
 
 @contextmanager
