@@ -132,6 +132,7 @@ class _Worker:
         self.device = device
         limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads))
         limits |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # reuse freed memory
+        limits["LOKY_MAX_MEMORY_LEAK_SIZE"] = "4e9"  # by its default of 300 MB, one run's images would count as a leak
         self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(), registrations), env=limits)
         self._pid: Future[int] | None = None
 
