@@ -305,6 +305,7 @@ def _origins(plans: Mapping[str, Plan], details: Mapping[str, ArmDetails]) -> li
             sentence += ", which favours arms that keep it"
             if swapped := [name for name in changed if details[name].swapped]:
                 sentence += f". So {_join(swapped)} trained with it for {FIRST_SHARE:.0%} of the run, and then swapped"
+                sentence += ". If mAP was still rising, part of their gap is the training that they missed"
         sentences.append(f"{sentence}.")
     return sentences
 
@@ -349,7 +350,7 @@ def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
         rates = f"It holds for one learning rate, {rates}, which may suit some arms better: --tune-lr finds each one's."
     counts = " to ".join(map(str, dict.fromkeys((seeds[0], seeds[-1]))))
     return (
-        f"This holds for {models} trained from {starts} on {data} "
+        f"This holds for {models} {'fine-tuned' if models == starts else f'trained from {starts}'} on {data} "
         f"({train} training and {len(plans[0].data.splits['val']):,} validation images), "
         f"for {epochs} epoch{'' if epochs == '1' else 's'} at {any_of(each.imgsz for each in settings)} px "
         f"with the {any_of(Path(each.recipe).stem for each in settings)} recipe, "
