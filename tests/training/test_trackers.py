@@ -79,6 +79,7 @@ def mlflow_server(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(not (find_spec("mlflow") and find_spec("uvicorn")), reason="MLflow's server is not installed")
 def test_mlflow_gets_one_run_with_its_arm_and_each_epoch_once(mlflow_server, stopped_and_resumed):
+    was_imported = "mlflow" in sys.modules  # Ultralytics imports it in other tests
     result = stopped_and_resumed("mlflow")
     experiment = mlflow_server("experiments/get-by-name?experiment_name=paper")["experiment"]["experiment_id"]
     (run,) = mlflow_server("runs/search", experiment_ids=[experiment])["runs"]
@@ -87,7 +88,7 @@ def test_mlflow_gets_one_run_with_its_arm_and_each_epoch_once(mlflow_server, sto
     assert metrics["final/mAP50-95"] == metrics["mAP50-95"] == pytest.approx(result.mAP)
     curve = mlflow_server(f"metrics/get-history?run_id={run['info']['run_id']}&metric_key=loss/box&max_results=9")
     assert [point["step"] for point in curve["metrics"]] == [3, 6, 9]
-    assert "mlflow" not in sys.modules
+    assert ("mlflow" in sys.modules) == was_imported
 
 
 def wandb_records(file):
