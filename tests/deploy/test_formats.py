@@ -209,3 +209,21 @@ def test_openvinos_telemetry_is_off_and_writes_nothing_to_the_home_folder(tmp_pa
     off = "import os, detlab.deploy.no_telemetry; assert os.environ['OPENVINO_TELEMETRY_OPTOUT'] == '1'"
     subprocess.run([sys.executable, "-c", f"{off}; {code}"], env=kept | {"HOME": str(tmp_path)}, check=True)
     assert not list(Path(tmp_path).iterdir())
+
+
+@pytest.mark.slow
+def test_a_signal_is_still_handled_after_openvino_has_run(trained, shapes, tmp_path):
+    code = f"""
+import gc, signal, detlab
+from detlab.training.interrupts import noted_signals
+path = detlab.export({str(trained)!r}, {str(tmp_path / "model.xml")!r}, int8=True, data={str(shapes)!r}).path
+first, second = detlab.Predictor(path), detlab.Predictor(path)
+del first
+gc.collect()
+del second
+gc.collect()
+with noted_signals() as signals:
+    signal.raise_signal(signal.SIGTERM)
+assert signals == [signal.SIGTERM]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

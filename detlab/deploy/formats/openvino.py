@@ -18,14 +18,17 @@ from detlab.deploy.formats import Array, Contents, Session, UnsupportedError
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+# Each core that runs a model replaces the thread's signal stack, and puts the last one back when it is freed. Two that
+# are freed in the wrong order leave a stack that is gone, and the next Ctrl-C is then a segmentation fault.
+CORE = openvino.Core()
+
 
 class Runner(Session):
     def __init__(self, contents: Contents, threads: int) -> None:
-        core = openvino.Core()
-        self.model = core.read_model(*contents)
+        self.model = CORE.read_model(*contents)
         # It would choose bf16 by itself where the CPU has it, and the results would depend on the machine.
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-        self.request = core.compile_model(self.model, "CPU", options).create_infer_request()
+        self.request = CORE.compile_model(self.model, "CPU", options).create_infer_request()
 
     def __call__(self, images: Array) -> list[Array]:
         return list(self.request.infer([images]).to_tuple())
@@ -68,7 +71,7 @@ def _decoding_nodes(model: openvino.Model) -> list[str]:
 
 def _read(graph: "ModelProto") -> openvino.Model:
     try:
-        return openvino.Core().read_model(graph.SerializeToString())
+        return CORE.read_model(graph.SerializeToString())
     except RuntimeError as error:
         raise UnsupportedError(f"this graph ({str(error).strip().splitlines()[-1]})") from error
 
