@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from detlab.deploy.rounding import Rounding
 from detlab.models.detector import Detector
-from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.predictions import DualPredictions
 from detlab.models.losses.targets import Targets
 
@@ -31,9 +30,7 @@ class Distillation:
     def __init__(self, student: Detector, original: Detector, int8: bool = False) -> None:
         self.student, self.rounding = student, Rounding(student) if int8 else None
         device = next(student.parameters()).device
-        self.teacher = original.fused().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if isinstance(self.teacher.head, Detect):
-            self.teacher.head.both_branches = self.teacher.head.end_to_end
+        self.teacher = original.fused(head=False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for module in student.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eval()

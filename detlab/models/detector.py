@@ -103,11 +103,14 @@ class Detector(nn.Module):
             )
         return found
 
-    def fused(self) -> Self:
-        """Return a copy for inference, with each BatchNorm folded into its convolution."""
+    def fused(self, head: bool = True) -> Self:
+        """Return a copy for inference, with each BatchNorm folded into its convolution.
+
+        Without `head`, the head's layers are fused, but it still gives all that it gives in training.
+        """
         fused = copy.deepcopy(self).eval().requires_grad_(False)
         for module in list(fused.modules()):
-            if isinstance(module, Fusable):
+            if isinstance(module, Fusable) and (head or module is not fused.head):
                 module.fuse()
         return fused
 
