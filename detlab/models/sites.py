@@ -1,8 +1,6 @@
 """Activation sites, and the text that chooses what runs at each: `silu,backbone=relu,model.22.*=hardswish`."""
 
-import ast
 import copy
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from detlab.models.activations import ACTIVATIONS
+from detlab.models.choices import parse_call
 from detlab.models.registry import SUPPLIED, bind, call, parameters_of
 from detlab.utils.errors import DetlabError
 
-MAX_TEXT = 500  # characters of one activation with its arguments
-CONSTANTS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 FUNCTIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish")  # that belong in sites
 
 
@@ -97,24 +94,10 @@ def parse_rules(text: str) -> tuple[Rule, ...]:
 
 
 def parse_activation(text: str) -> Activation:
-    """Read `hardswish`, `leaky_relu(0.2)` or `nn.LeakyReLU(0.1)`. The text is parsed, never evaluated."""
-    parts = re.fullmatch(r"((?:torch\.)?nn\.(?:modules\.activation\.)?)?([\w-]+)\s*(\(.*\))?", text.strip(), re.DOTALL)
-    unreadable = DetlabError(
-        f"Cannot read the activation '{text.strip()[:80]}'. Write a name with plain values, such as leaky_relu(0.2)."
-    )
-    if not parts or len(text) > MAX_TEXT:
-        raise unreadable
-    from_torch, spelling, arguments = parts.groups()
-    try:
-        node = ast.parse(f"f{arguments or '()'}", mode="eval").body
-        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
-            raise unreadable
-        positional = [_literal(value) for value in node.args]
-        keywords = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
-    except (SyntaxError, ValueError, TypeError, RecursionError):
-        raise unreadable from None
-
-    name = _find(spelling.replace("-", "_"), bool(from_torch))
+    """Read `hardswish`, `leaky_relu(0.2)` or `nn.LeakyReLU(0.1)`."""
+    written, positional, keywords = parse_call(text, "activation", example="leaky_relu(0.2)")
+    spelling, from_torch = re.subn(r"^(torch\.)?nn\.(modules\.activation\.)?", "", written)
+    name = _find(spelling, bool(from_torch))
     if from_torch:
         keywords.pop("inplace", None)
         positional = [value for value in positional if not isinstance(value, bool)]  # also `inplace`
@@ -157,9 +140,3 @@ def _items(text: str) -> list[str]:
         else:
             items[-1] += character
     return [item for item in items if item.strip()]
-
-
-def _literal(node: ast.expr) -> Any:
-    if (text := ast.unparse(node)) in CONSTANTS:
-        return CONSTANTS[text]
-    return text if isinstance(node, ast.Name) else ast.literal_eval(node)

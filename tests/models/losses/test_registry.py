@@ -67,7 +67,7 @@ def test_equal_flat_and_inverted_boxes_have_finite_gradients(name):
     ("text", "message"),
     [
         ("gioo", "Did you mean 'giou'"),
-        ("", "Unknown loss"),
+        ("", "Cannot read the loss"),
         ("focal(gama=1)", "Did you mean 'gamma'"),
         ("focal(-1)", "gamma is -1"),
         ("focal(1", "Cannot read the loss"),
