@@ -1,6 +1,5 @@
 """Reads and writes COCO's two JSON files, the ground truth and the results. Only the fields of boxes are read."""
 
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -12,10 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from detlab.data.readers.tree import decode_json, parse_file
 from detlab.evaluation.pairing import Indices
 from detlab.evaluation.records import Detections, GroundTruth, Id, of_one_type
 from detlab.utils.errors import DetlabError
-from detlab.utils.files import read_bytes
 
 SIZE_LIMIT = 2**30
 
@@ -69,13 +68,7 @@ class CocoInstances(msgspec.Struct):
 
 def decode(path: Path, schema: type[Content], *, expected: str) -> Content:
     """Decode a JSON file. `expected` is the sentence that tells the user what it should hold."""
-    content = read_bytes(path, limit=SIZE_LIMIT).removeprefix(BOM_UTF8)
-    try:
-        return msgspec.json.decode(content, type=schema, strict=False)
-    except msgspec.ValidationError as error:
-        raise DetlabError(f"{path}: {error}. {expected}") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DetlabError(f"{path}: {error}. Save it whole, as UTF-8 JSON with no NaN or comments.") from error
+    return parse_file(str(path), lambda content: decode_json(content, schema, expected), limit=SIZE_LIMIT)
 
 
 def read_ground_truth(path: Path) -> GroundTruth:

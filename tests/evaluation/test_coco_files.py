@@ -27,7 +27,7 @@ JSON_VALUES = st.recursive(
         ("results", {"bbox": [1, 2, 3, "inf"]}, r"predictions.json: \$\[2\] has a `bbox` that is not finite"),
         ("results", {"score": None}, r"predictions.json: .*\$\[2\].score"),
         ("results", {"score": "nan"}, r"predictions.json: \$\[2\] has a `score` that is not finite"),
-        ("results", {"score": float("nan")}, r"predictions.json: .*byte \d+.*no NaN"),
+        ("results", {"score": float("nan")}, r"predictions.json\b.*byte \d+.*no NaN"),
         ("annotations", {"image_id": 999}, r"ground_truth.json: \$.annotations\[2\] has the `image_id` 999"),
         ("annotations", {"bbox": [9, 9, -3, 4]}, r"ground_truth.json: \$.annotations\[2\] .*negative width"),
         ("annotations", {"area": -1}, r"ground_truth.json: \$.annotations\[2\] has an impossible `area`"),
@@ -47,7 +47,7 @@ def test_a_bad_item_is_named(tmp_path, part, change, message):
 def test_a_damaged_file_is_named(tmp_path, damaged):
     ground_truth, results = write_case(tmp_path, *make_case(0))
     results.write_bytes(damaged)
-    with pytest.raises(DetlabError, match=r"predictions.json: .*Save it whole"):
+    with pytest.raises(DetlabError, match=r"predictions.json\b.*(Save it|nested too deeply)"):
         score_files(ground_truth, results)
 
 
