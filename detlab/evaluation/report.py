@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -21,8 +20,8 @@ from detlab.evaluation.scores import RECALL_LEVELS
 from detlab.evaluation.suspects import Suspect
 from detlab.evaluation.tide import ERRORS
 from detlab.utils.boxes import xywh_to_xyxy
-from detlab.utils.drawing import colour, shorten
-from detlab.utils.files import write_bytes
+from detlab.utils.drawing import colour
+from detlab.utils.pages import write_page
 
 WORST_IMAGES, IMAGE_SIDE = 6, 512
 DRAWN_SUSPECTS, CROP_SIDE, CROP_CONTEXT = 12, 240, 1.8
@@ -56,11 +55,9 @@ def write_report(path: Path, analysis: Analysis, title: str, image_path: Callabl
                 )
             )
 
-    templates = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    templates.filters |= {"points": lambda share: "-" if share is None else f"{100 * share:.1f}", "shorten": shorten}
-    page = templates.get_template("report.html").render(
+    write_page(
+        path,
+        "evaluation/report.html",
         title=title,
         analysis=analysis,
         truth=truth,
@@ -74,7 +71,6 @@ def write_report(path: Path, analysis: Analysis, title: str, image_path: Callabl
         worst_photos=worst_photos,
         suspect_photos=suspect_photos,
     )
-    write_bytes(path, page.encode(errors="replace"))  # the name of a file need not be UTF-8
 
 
 class _Mistakes:

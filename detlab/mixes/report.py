@@ -5,13 +5,12 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from detlab.mixes.front import Mix
 from detlab.mixes.records import FIGURES, SearchResult
 from detlab.models.sites import parse_rules
 from detlab.utils.drawing import figure, shorten
-from detlab.utils.files import write_bytes
+from detlab.utils.pages import write_page
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,9 +24,8 @@ def write_report(result: SearchResult) -> None:
         with figure(path := result.report.parent / FIGURES / f"{name}.png", (8, 4.4)) as drawing:
             draw(result, drawing)
         pictures[name] = base64.b64encode(path.read_bytes()).decode()
-    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("report.html").render(result=result, pictures=pictures, rows=mix_rows(result))
-    write_bytes(result.report, page.encode())
+    title = f"A mix of activations for {result.target}"
+    write_page(result.report, "mixes/report.html", title=title, result=result, pictures=pictures, rows=mix_rows(result))
 
 
 def mix_rows(result: SearchResult) -> list[list[str]]:

@@ -4,8 +4,6 @@ import base64
 import shlex
 from collections.abc import Mapping
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from detlab.ablation import diagnostics
 from detlab.ablation.report.figures import colours, draw_figures
 from detlab.ablation.report.formats import as_csv, as_latex, as_markdown
@@ -16,6 +14,7 @@ from detlab.ablation.summary import StudyResult
 from detlab.cfg.yaml_files import write_yaml
 from detlab.training.plan import Plan
 from detlab.utils.files import write_bytes
+from detlab.utils.pages import write_page
 
 
 def write_report(result: StudyResult, study: Study, plans: Mapping[str, Plan]) -> None:
@@ -32,14 +31,10 @@ def write_report(result: StudyResult, study: Study, plans: Mapping[str, Plan]) -
     drawn = draw_figures(result, list(activations.values()), folder / FIGURES)
     write_yaml(folder / REPEAT, _repeating(study, result, plans))
 
-    templates = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
+    write_page(
+        result.report,
+        "ablation/report/page.html",
+        title=result.title,
         result=result,
         tables=tables,
         figures={path.stem: base64.b64encode(path.read_bytes()).decode() for path in drawn},
@@ -48,7 +43,6 @@ def write_report(result: StudyResult, study: Study, plans: Mapping[str, Plan]) -
         definition=(folder / REPEAT).read_text(encoding="utf-8"),
         command=shlex.join(["detlab", "ablate", str(folder / REPEAT)]),
     )
-    write_bytes(result.report, page.encode())
 
 
 def _repeating(study: Study, result: StudyResult, plans: Mapping[str, Plan]) -> dict[str, object]:
