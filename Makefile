@@ -1,7 +1,8 @@
 PYTHON ?= python3
 DEVICE ?= 0
 BIN = .venv/bin
-PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Each process has one thread, or their threads would wait for each other's cores.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-all lint gpu-bundle gpu
 
