@@ -61,9 +61,9 @@ class AnchorDetect(Head):
     def decode(self, predictions: AnchorPredictions) -> tuple[Tensor, Tensor]:
         logits, centres, strides, grids = predictions
         anchors = torch.cat([self.anchors[level].expand(h * w, -1, -1) for level, (h, w) in enumerate(grids)])
-        boxes = decode_offsets(logits[..., :4], anchors) * strides[:, None] + centres.repeat(1, 2)[:, None]
-        chances = logits[..., 4:].float().sigmoid()
-        return boxes.flatten(1, 2), (chances[..., :1] * chances[..., 1:]).flatten(1, 2)
+        offsets, objectness, classes = logits.split([4, 1, self.classes], dim=-1)  # slices have a slow gradient
+        boxes = decode_offsets(offsets, anchors) * strides[:, None] + centres.repeat(1, 2)[:, None]
+        return boxes.flatten(1, 2), (objectness.float().sigmoid() * classes.float().sigmoid()).flatten(1, 2)
 
     def loss(self, settings: Loss) -> HeadLoss:
         return AnchorBasedLoss(self.anchors, self.strides, self.classes, settings)
