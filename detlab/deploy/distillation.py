@@ -14,7 +14,7 @@ from detlab.models.losses.targets import Targets
 FINEST_STRIDE = 8  # finer features cost most to compare, and matter least
 ANCHORS = 256  # of an image: those to which either network gives the highest scores
 SMALLEST_SIDE = 4  # pixels added to a box's sides, so that tiny boxes do not rule the box term
-FEATURE_GAIN, SCORE_GAIN, BOX_GAIN = 2.0, 3.0, 2.0
+FEATURE_GAIN, SCORE_GAIN, BOX_GAIN = 8.0, 3.0, 2.0
 
 
 class Distillation:
@@ -59,10 +59,10 @@ class Distillation:
 
 
 def _compared_layers(model: Detector) -> list[int]:
-    """Choose the layers to distil: those that the head reads, and the sources of skip connections."""
+    """Choose the layers to distil: those that the head reads, and all others with weights that give one coarse map."""
     *body, head = model.spec.layers
-    skips = {source for layer in body for source in layer.inputs if 0 <= source < layer.index - 1}
-    single_maps = {layer: model.features[layer] for layer in skips if not model.features[layer].levels}
+    learning = [layer.index for layer in body if list(model.model[layer.index].parameters())]
+    single_maps = {layer: model.features[layer] for layer in learning if not model.features[layer].levels}
     return sorted({layer for layer, feature in single_maps.items() if feature.stride >= FINEST_STRIDE} | {*head.inputs})
 
 
