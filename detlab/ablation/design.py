@@ -14,7 +14,7 @@ from detlab.ablation.arms import (
     refuse_incomparable,
 )
 from detlab.ablation.deployment import targets_of
-from detlab.ablation.route import first_steps, swap_settings
+from detlab.ablation.route import swap_settings
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import FIRST_STAGES, RUNS, TUNING, StudyState
 from detlab.ablation.tuning import trial_settings
@@ -58,20 +58,18 @@ class Design:
                 self.state.batch = self.plans[name].settings.batch
         refuse_incomparable(self.plans)
 
-        # An arm that swaps is trained as another is, but for its length. So the two share trials and first stages.
+        # An arm that swaps shares its trials and its fine-tuning with its like, at best with one that does not swap.
         self.trained = {name: self._before_swap(name) or plan for name, plan in self.plans.items()}
+        self._swapping = {name for name, plan in self.plans.items() if self.trained[name] is not plan}
+        hosts = sorted(self.plans, key=lambda name: name in self._swapping)
         self.trained_as = {
-            name: next(other for other in self.trained if are_alike(self.trained[other], plan))
+            name: next(host for host in hosts if are_alike(self.trained[host], plan))
             for name, plan in self.trained.items()
         }
-        self._swapping = {name for name, plan in self.plans.items() if self.trained[name] is not plan}
         for name in self._swapping:  # so that the report gives the recipe that they are trained with
             recipe = self.trained[name].settings.model_dump(include={"lr", "pretrained_lr", "freeze_bn"})
             self.plans[name] = replace(self.plans[name], settings=self.plans[name].settings.model_copy(update=recipe))
-        self.first_stages = {
-            name: self._plan(name, act=self.trained[name].settings.act, steps=first_steps(self.plans[name].settings))
-            for name in {self.trained_as[name] for name in self._swapping}
-        }
+        self.first_stages = {name: self.trained[name] for name in self._swapping & {*self.trained_as.values()}}
 
     def runs(self, folder: Path, counts: Mapping[str, int]) -> list[Run]:
         """Return so many runs of each arm, seed by seed. Those that a budget added need no diagnostics."""
@@ -96,7 +94,10 @@ class Design:
         if name not in self._swapping:
             return whole
         host = self.trained_as[name]
-        first = run(FIRST_STAGES, host, self.first_stages[host], f"the stage before a swap, seed {seed}")
+        if host in self.first_stages:
+            first = run(FIRST_STAGES, host, self.first_stages[host], f"the stage before a swap, seed {seed}")
+        else:
+            first = run(RUNS, host, self.plans[host])
         swap = swap_settings(whole.settings, first.folder / LAST, self.state.defaults)
         return replace(whole, first=first, swap=swap, steps=swap.steps or 1)
 

@@ -218,6 +218,7 @@ class _Runner(ExitStack):
         for run in runs:
             run.refuse_incomplete()
         firsts = {run.first.folder: run.first for run in runs if run.first and not run.done}
+        firsts |= {run.folder: run for run in runs if run.folder in firsts}
         if self.design.on_cluster:
             for batch in (list(firsts.values()), runs) if firsts else (runs,):
                 self._submit(batch, measurement)
@@ -226,7 +227,7 @@ class _Runner(ExitStack):
         if not measurement.done:
             log.info(f"Measuring {measurement}.")
             measurement.carry_out(self.design.read, self._workers.devices[0])
-        runs = [*firsts.values(), *runs]
+        runs = [*firsts.values(), *(run for run in runs if run.folder not in firsts)]
         if waiting := [run for run in runs if not run.done]:
             devices = self._workers.devices
             log.info(f"Running {min(len(devices), len(waiting))} at a time. Writing to {folder}")

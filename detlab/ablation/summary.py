@@ -15,7 +15,6 @@ from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.deployment import ArmsOnTarget, detections_file
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.recommendation import Recommendation, arm_costs, recommend
-from detlab.ablation.route import FIRST_SHARE
 from detlab.ablation.samples import Sampler
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, REPORT, SUMMARY
@@ -304,8 +303,7 @@ def _origins(plans: Mapping[str, Plan], details: Mapping[str, ArmDetails]) -> li
         if changed := [name for name in origins if origins[name] == sentence and plans[name].new_activations]:
             sentence += ", which favours arms that keep it"
             if swapped := [name for name in changed if details[name].swapped]:
-                sentence += f". So {_join(swapped)} trained with it for {FIRST_SHARE:.0%} of the run, and then swapped"
-                sentence += ". If mAP was still rising, part of their gap is the training that they missed"
+                sentence += f". So the results of {_join(swapped)} are of fine-tuning with it, and then a swap"
         sentences.append(f"{sentence}.")
     return sentences
 

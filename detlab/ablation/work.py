@@ -65,7 +65,7 @@ class Run:
     version: int = VERSION  # of the rules that the study reads its data by
     diagnosed: bool = False  # which takes as long as several steps
     stage: str = ""  # what it does, if it only prepares the runs of the verdict
-    first: "Run | None" = None  # the stage that it waits for, in an arm that swaps
+    first: "Run | None" = None  # the fine-tuning that it waits for, in an arm that swaps
     swap: Settings | None = None  # what it then does in place of training
 
     def __str__(self) -> str:
@@ -138,11 +138,12 @@ class Run:
             raise DetlabError(f"{path}: damaged ({error}). Restore it, or delete its folder to train again.") from error
 
     def curve(self) -> list[dict[str, float]]:
-        """Return the history for the learning curves. A swap has another loss, so it gives only its last mAP."""
+        """Return the history for the learning curves. A swap gives only the last mAP to that of its fine-tuning."""
         if not self.first:
             return self.history()
         result = read_result(self.folder)
-        return [*self.first.history(), {"step": self.settings.total_steps, "AP": (result and result.mAP) or 0}]
+        *earlier, last = self.first.history()
+        return [*earlier, last | {"AP": (result and result.mAP) or 0}]
 
     def progress(self) -> float:
         """Return the share of its steps that the run had taken at the end of its last epoch."""

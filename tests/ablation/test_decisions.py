@@ -103,13 +103,15 @@ def test_a_given_rate_wins_over_the_shipped_studys_tuning_also_when_it_continues
 
 
 @pytest.mark.slow
-def test_arms_that_change_their_weights_activation_share_a_first_stage_and_swap(finished, small, tmp_path):
+def test_arms_that_change_their_weights_activation_swap_the_run_that_keeps_it(finished, small, tmp_path):
     options = small | {"weights": finished.report.parent / "runs/silu/seed0/last.safetensors", "epochs": 5}
-    result = detlab.ablate(acts=["silu", "relu", "elu"], seeds=1, jobs=2, tune_lr=True, out=tmp_path, **options)
-    assert "were trained with silu" in result.conclusion and "relu and elu trained with it for 60%" in result.conclusion
-    [first] = tmp_path.glob("before-swap/*/seed*")
-    steps = [read_result(run).steps for run in (tmp_path / "runs/silu/seed0", first, tmp_path / "runs/elu/seed0")]
-    assert steps == [10, 6, 4]
+    result = detlab.ablate(acts=["relu", "silu", "elu"], seeds=1, jobs=2, tune_lr=True, out=tmp_path, **options)
+    assert "were trained with silu" in result.conclusion and "relu and elu are of fine-tuning" in result.conclusion
+    assert not (tmp_path / "before-swap").exists()
+    whole, swapped = (read_result(tmp_path / f"runs/{arm}/seed0") for arm in ("silu", "elu"))
+    assert (whole.steps, swapped.steps) == (10, 4)
+    assert json.loads((swapped.folder / "swap.json").read_text())["stages"]["original"] == pytest.approx(whole.mAP)
+    assert result.details["silu"].layers
     assert set(detlab.load(tmp_path / "runs/relu/seed0/last.safetensors").site_activations().values()) == {"relu"}
     assert [path.name for path in (tmp_path / "tuning").iterdir()] == ["silu"]
     assert result.details["elu"].AP_curve.epochs[-1] == 5
@@ -127,9 +129,13 @@ def test_a_swap_keeps_the_split_that_was_made_for_its_study(finished, small, tmp
     for kind in ("images", "labels"):
         (data.parent / kind / "val").rmdir()
     options = small | {"weights": finished.report.parent / "runs/silu/seed0/last.safetensors", "data": data}
-    detlab.ablate(acts=["silu", "relu"], seeds=1, jobs=1, out=tmp_path / "study", **options)
-    silu, relu = (json.loads((tmp_path / f"study/runs/{arm}/seed0/split.json").read_text()) for arm in ("silu", "relu"))
-    assert silu == relu
+    detlab.ablate(acts=["elu", "relu"], seeds=1, jobs=1, out=tmp_path / "study", **options)
+    [first] = tmp_path.glob("study/before-swap/*/seed*")  # since no arm keeps the weights' activation
+    assert set(detlab.load(first / "last.safetensors").site_activations().values()) == {"silu"}
+    before, after = (
+        json.loads((run / "split.json").read_text()) for run in (first, tmp_path / "study/runs/relu/seed0")
+    )
+    assert before == after
 
 
 @pytest.mark.slow
