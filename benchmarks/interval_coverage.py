@@ -20,7 +20,7 @@ from scipy.special import expit, stdtrit
 from detlab.ablation.comparison import MARGIN
 from detlab.ablation.quantiles import bonferroni, dunnett
 from detlab.ablation.resampling import inflation_factor, resample
-from detlab.ablation.samples import Sampler
+from detlab.ablation.samples import Resampler
 from detlab.ablation.statistics import ERROR_RATE, Difference, error_rates, is_settled, seed_noise
 from detlab.ablation.verdicts import compare_arms
 from detlab.evaluation.matching import match
@@ -273,7 +273,7 @@ def _outcome(found: list[Difference], delta: float, t_reach: Floats) -> Outcome:
 
 def deal_real_runs(folders: list[Path], studies: int) -> tuple[float, float]:
     """Deal runs that differ in nothing into 3 arms of 3. Return how often all intervals of mAP, and of loss, hold 0."""
-    sampler, random, held = Sampler(DRAWS), generator("deals"), []
+    sampler, random, held = Resampler(DRAWS), generator("deals"), []
     runs = [sampler.run(0, folder) for folder in folders]
     for _ in range(studies):
         dealt = random.permutation(len(runs))[:9].reshape(3, 3)

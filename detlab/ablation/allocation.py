@@ -25,10 +25,10 @@ def open_arms(comparison: Comparison, least_seeds: int) -> set[str]:
     }
 
 
-def next_round(counts: Mapping[str, int], workers: int, turns: float) -> dict[str, int]:
+def next_round(counts: Mapping[str, int], workers: int, turns: float, least: int = 1) -> dict[str, int]:
     """Raise the arms' counts of seeds as little as keeps the workers busy, within `turns` runs for each worker.
 
-    Return nothing if not even one more seed fits.
+    The rise is of `least` seeds or more, if they fit. Return nothing if not even one more seed fits.
     """
     raised: dict[str, int] = {}
     for seeds in range(min(counts.values()) + 1, MOST_SEEDS + 1):
@@ -36,6 +36,6 @@ def next_round(counts: Mapping[str, int], workers: int, turns: float) -> dict[st
         if (needed := math.ceil(runs / workers)) > turns:
             break
         raised = {name: max(seeds, count) for name, count in counts.items()}
-        if runs >= BUSY_SHARE * needed * workers:
+        if runs >= BUSY_SHARE * needed * workers and seeds - min(counts.values()) >= least:
             break
     return raised

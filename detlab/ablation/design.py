@@ -61,15 +61,16 @@ class Design:
         # An arm that swaps shares its trials and its fine-tuning with its like, at best with one that does not swap.
         self.trained = {name: self._before_swap(name) or plan for name, plan in self.plans.items()}
         self._swapping = {name for name, plan in self.plans.items() if self.trained[name] is not plan}
-        hosts = sorted(self.plans, key=lambda name: name in self._swapping)
+        hosts = sorted(self.plans, key=lambda name: (name not in self.state.hosts, name in self._swapping))
         self.trained_as = {
             name: next(host for host in hosts if are_alike(self.trained[host], plan))
             for name, plan in self.trained.items()
         }
+        self.state.hosts = sorted({*self.trained_as.values()})  # which stay so, whatever arms are added
         for name in self._swapping:  # so that the report gives the recipe that they are trained with
             recipe = self.trained[name].settings.model_dump(include={"lr", "pretrained_lr", "freeze_bn"})
             self.plans[name] = replace(self.plans[name], settings=self.plans[name].settings.model_copy(update=recipe))
-        self.first_stages = {name: self.trained[name] for name in self._swapping & {*self.trained_as.values()}}
+        self.first_stages = {name: self.trained[name] for name in self._swapping & {*self.state.hosts}}
 
     def runs(self, folder: Path, counts: Mapping[str, int]) -> list[Run]:
         """Return so many runs of each arm, seed by seed. Those that a budget added need no diagnostics."""

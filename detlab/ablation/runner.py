@@ -14,9 +14,10 @@ from pathlib import Path
 from detlab.ablation import local
 from detlab.ablation.allocation import next_round, open_arms
 from detlab.ablation.costs import Costs
+from detlab.ablation.deployment import detections_file
 from detlab.ablation.design import Design
 from detlab.ablation.report.page import write_report
-from detlab.ablation.samples import Sampler
+from detlab.ablation.samples import Resampler
 from detlab.ablation.slurm import Cluster, require_slurm
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import (
@@ -45,6 +46,7 @@ from detlab.ablation.work import (
     seconds_left,
 )
 from detlab.cfg.units import seconds
+from detlab.evaluation.scoring import PREDICTIONS_FILE
 from detlab.training.plan import Plan
 from detlab.training.results import read_result
 from detlab.training.run_folder import CONFIG, opened, refuse_changes
@@ -109,7 +111,7 @@ class _Runner(ExitStack):
     def __init__(self, design: Design, folder: Path, jobs: int | None, detach: bool) -> None:
         super().__init__()
         self.design, self.folder, self.jobs, self.detach = design, folder, jobs, detach
-        self.study, self.state, self.sampler = design.study, design.state, Sampler(design.study.draws)
+        self.study, self.state, self.sampler = design.study, design.state, Resampler(design.study.draws)
 
     def run(self, deadline: float | None) -> StudyResult:
         design, folder, study, state = self.design, self.folder, self.study, self.state
@@ -178,20 +180,28 @@ class _Runner(ExitStack):
             if fresh:
                 state.run_seconds = (time.time() - began) / math.ceil(len(fresh) / workers)
                 write_json(self.folder / STATE, state)
-            arms = sample_runs(self.sampler, runs)
-            look = compare_arms(arms, self.sampler, self.study.margin, references, budgets=1, early=True)
-            if not (unsettled := open_arms(look, design.seeds)):
+            if not (unsettled := self._open_arms(runs, references)):
                 log.info("No arm is left that more seeds could settle.")
                 return runs
             needed = {name: counts[name] for name in counts if name in {*unsettled, *map(references.get, unsettled)}}
             slowest = max((result.seconds for run in runs if (result := read_result(run.folder))), default=1)
             left = deadline - REPORT_SECONDS - time.time()
-            raised = next_round(needed, workers, left / (state.run_seconds or slowest))
+            least = workers if any(run.first for run in runs) else 1  # swaps wait for the fine-tuning of their seed
+            raised = next_round(needed, workers, left / (state.run_seconds or slowest), least)
             rest = f"{format_duration(left)} of the budget left" if raised else "no time for another seed"
             log.info(f"Still open, with {rest}: {', '.join(sorted(unsettled))}.")
             if not raised:
                 return runs
             counts |= raised
+
+    def _open_arms(self, runs: Sequence[Run], references: Mapping[str, str]) -> set[str]:
+        """Name the arms that are not settled in PyTorch, or on the target that decides."""
+        unsettled: set[str] = set()
+        for detections in (PREDICTIONS_FILE, *map(detections_file, self.design.targets[-1:])):
+            arms = sample_runs(self.sampler, runs, detections)
+            look = compare_arms(arms, self.sampler, self.study.margin, references, budgets=1, early=True)
+            unsettled |= open_arms(look, self.design.seeds)
+        return unsettled
 
     def _claim(self, part: str, plans: Mapping[str, Plan]) -> None:
         """An arm's folder is claimed as a run's is, so it refuses other settings, data and networks in the same way."""
@@ -221,7 +231,7 @@ class _Runner(ExitStack):
         firsts |= {run.folder: run for run in runs if run.folder in firsts}
         if self.design.on_cluster:
             for batch in (list(firsts.values()), runs) if firsts else (runs,):
-                self._submit(batch, measurement)
+                self._submit(batch, measurement, finished=sum(run.done and not run.stage for run in runs))
             return
 
         if not measurement.done:
@@ -235,12 +245,12 @@ class _Runner(ExitStack):
             with reporting_progress(runs) as report:
                 self._workers.carry_out(waiting, report)
 
-    def _submit(self, runs: Sequence[Run], measurement: Task) -> None:
+    def _submit(self, runs: Sequence[Run], measurement: Task, finished: int) -> None:
         if tasks := [task for task in (measurement, *runs) if not task.done]:
             cluster = Cluster(self.study.slurm, self.folder)
             cluster.submit(tasks)
             if self.detach:
-                raise _Queued(sum(run.done and not run.stage for run in runs))
+                raise _Queued(finished)
             cluster.wait([measurement])
             _log_estimate(self.folder, runs, self.design.plans, self.study.slurm.parallel)
             with reporting_progress(runs) as report:

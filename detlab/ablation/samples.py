@@ -36,7 +36,7 @@ class ValidationLosses:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Estimate:
     value: float
     images: int  # that it rests on
     draws: NDArray[np.float64] | None  # [B] on the drawn sets, inflated; None if there are too few images
@@ -45,10 +45,10 @@ class Sample:
 @dataclass(frozen=True, eq=False)
 class SampledRun:
     scores: RunScores
-    samples: dict[Key, Sample] = field(default_factory=dict)  # none if it diverged
+    samples: dict[Key, Estimate] = field(default_factory=dict)  # none if it diverged
 
 
-class Sampler:
+class Resampler:
     """Resamples runs on the ground truth that they must share, each of them only once."""
 
     def __init__(self, draws: int, truth: GroundTruth | None = None) -> None:
@@ -57,7 +57,7 @@ class Sampler:
         self._inflation: dict[str, float] = {}  # by size
 
     def run(self, seed: int, folder: Path | None, detections: str = PREDICTIONS_FILE) -> SampledRun:
-        """Sample the `detections` in a run folder. None stands for a run that diverged."""
+        """Estimate the `detections` in a run folder. None stands for a run that diverged."""
         if folder is None:
             return SampledRun(RunScores(seed))
         if (file := folder / detections) not in self._runs:
@@ -83,7 +83,7 @@ class Sampler:
         truth, scores = table.truth, summarise(table, table.cap)
         by_class, draws = resample_classes(table, draws=self.draws), min(self.draws, PART_DRAWS)
         whole = self._over_classes(table, "all", scores.mAP or 0, by_class)
-        samples = {MAP: Sample(whole.value, len(truth.image_ids), whole.draws)}
+        samples = {MAP: Estimate(whole.value, len(truth.image_ids), whole.draws)}
         for size, metric in SIZE_METRICS.items():
             if (value := scores.metrics[metric]) is not None:
                 drawn = resample_classes(table, draws=draws, size=size)
@@ -94,18 +94,20 @@ class Sampler:
                 samples["class", name] = _sample(value, images, np.nan_to_num(by_class[:draws, label], nan=value))
         return SampledRun(RunScores(seed, scores.mAP, scores.metrics, scores.per_class), samples)
 
-    def _over_classes(self, table: MatchTable, size: str, value: float, by_class: NDArray[np.float64]) -> Sample:
+    def _over_classes(self, table: MatchTable, size: str, value: float, by_class: NDArray[np.float64]) -> Estimate:
         objects = table.required[:, list(SIZES).index(size)]
         if (images := len(np.unique(table.truth.images[objects]))) < LEAST_IMAGES:
-            return Sample(value, images, None)
+            return Estimate(value, images, None)
         if size not in self._inflation:
             self._inflation[size] = inflation_factor(table.truth, objects)
-        return Sample(value, images, np.ma.masked_invalid(by_class).mean(axis=1).filled(value) * self._inflation[size])
+        return Estimate(
+            value, images, np.ma.masked_invalid(by_class).mean(axis=1).filled(value) * self._inflation[size]
+        )
 
-    def _mean(self, by_image: NDArray[np.float64]) -> Sample:
+    def _mean(self, by_image: NDArray[np.float64]) -> Estimate:
         drawn = generator("bootstrap").choice(by_image, (self.draws, len(by_image)))
         return _sample(float(by_image.mean()), len(by_image), drawn.mean(axis=1))
 
 
-def _sample(value: float, images: int, draws: NDArray[np.float64]) -> Sample:
-    return Sample(value, images, draws * math.sqrt(images / (images - 1)) if images >= LEAST_IMAGES else None)
+def _sample(value: float, images: int, draws: NDArray[np.float64]) -> Estimate:
+    return Estimate(value, images, draws * math.sqrt(images / (images - 1)) if images >= LEAST_IMAGES else None)

@@ -34,6 +34,7 @@ class StudyState:
     defaults: dict[str, Any] = field(default_factory=default_options)  # of the version of detlab that began it
     threads: int | None = None
     batch: int | None = None  # what `auto` came to on the baseline
+    hosts: list[str] = field(default_factory=list)  # the arms whose trials and fine-tuning others may share
     seed_counts: dict[str, int] = field(default_factory=dict)  # that budgets gave each arm
     ends: list[int] = field(default_factory=list)  # the number of runs at each report since the first budget
     run_seconds: float | None = None  # that a run took in the latest round of a budget

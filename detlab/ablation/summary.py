@@ -15,7 +15,7 @@ from detlab.ablation.costs import Cost, Costs
 from detlab.ablation.deployment import ArmsOnTarget, detections_file
 from detlab.ablation.diagnostics import MEASURES, LayerDiagnostics
 from detlab.ablation.recommendation import Recommendation, arm_costs, recommend
-from detlab.ablation.samples import Sampler
+from detlab.ablation.samples import Resampler
 from detlab.ablation.study import Study
 from detlab.ablation.study_folder import COSTS, DIAGNOSTICS, REPORT, SUMMARY
 from detlab.ablation.verdicts import Arms, compare_arms, factor_effects, sample_arms
@@ -30,7 +30,7 @@ from detlab.utils.files import read_json, to_json
 
 VERSIONS = ("detlab", "python", "torch", "numpy", "device", "system")
 BUSY_CORES = 0.5  # that other programs may use before timings deserve a warning
-METHOD = 4  # raise it when the same runs would get another summary, so that stored ones are made again
+METHOD = 5  # raise it when the same runs would get another summary, so that stored ones are made again
 NEARLY = 0.9
 MOST_IN_TITLE = 5
 MOST_WITH_FIGURES = 3  # arms of one verdict whose differences the sentence gives
@@ -119,7 +119,7 @@ def stored_summary(folder: Path, study: Study, runs: Sequence[Run]) -> StudyResu
     return None
 
 
-def sample_runs(sampler: Sampler, runs: Sequence[Run], detections: str = PREDICTIONS_FILE) -> Arms:
+def sample_runs(sampler: Resampler, runs: Sequence[Run], detections: str = PREDICTIONS_FILE) -> Arms:
     folders: dict[str, dict[int, Path | None]] = defaultdict(dict)
     for run in runs:
         folders[run.arm][run.settings.seed] = None if run.diverged else run.folder
@@ -131,7 +131,7 @@ def summarise_study(
     study: Study,
     plans: Mapping[str, Plan],
     runs: Sequence[Run],
-    sampler: Sampler,
+    sampler: Resampler,
     trials: Mapping[str, dict[float, float]],
     budgets: int,
 ) -> StudyResult:
@@ -165,7 +165,9 @@ def summarise_study(
         recommendation=recommendation,
         conclusion=" ".join([conclusion(comparison), *_origins(plans, details)]),
         effects=factor_effects(sampled, study.arm_levels(), study.margin, budgets),
-        conditions=conditions(list(plans.values()), sorted(map(len, arms.values())), study.tune_lr),
+        conditions=conditions(
+            list(plans.values()), sorted(map(len, arms.values())), study.tune_lr, any(run.swap for run in runs)
+        ),
         warnings=_warnings(study, details, plans, costs, versions),
         details=details,
         timed_on=f"{costs.device}, {costs.threads} thread{'s' if costs.threads > 1 else ''}",
@@ -197,7 +199,8 @@ def _details(
         (row["step"] / plan.settings.batches_per_epoch, [row[key] for key in row if key.startswith("loss/")])
         for row in rows
     ]
-    complete = len(ours) == len(runs)
+    swapped = any(run.swap for run in runs.values())
+    complete = len(ours) == len(runs) and not swapped
     return ArmDetails(
         folder=next(iter(runs.values())).folder.parent.relative_to(folder).as_posix(),
         changes=changes_from(plans[comparison.baseline], plan),
@@ -214,7 +217,7 @@ def _details(
             [found for seed in ours if (found := read_json(runs[seed].folder / DIAGNOSTICS, list[LayerDiagnostics]))]
         ),
         cost=cost,
-        swapped=any(run.swap for run in runs.values()),
+        swapped=swapped,
         lr=plan.settings.lr,
         trials=trials,
         data_counts=plan.data.counts | next((result.data_counts for result in ours.values()), {}),
@@ -304,6 +307,7 @@ def _origins(plans: Mapping[str, Plan], details: Mapping[str, ArmDetails]) -> li
             sentence += ", which favours arms that keep it"
             if swapped := [name for name in changed if details[name].swapped]:
                 sentence += f". So the results of {_join(swapped)} are of fine-tuning with it, and then a swap"
+                sentence += ", which takes up to as long again"
         sentences.append(f"{sentence}.")
     return sentences
 
@@ -318,7 +322,7 @@ def _origin(plan: Plan) -> str:
     return f"{start} trained with {_join(list(dict.fromkeys(known)))}" if known else ""
 
 
-def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
+def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool, swapping: bool) -> str:
     """Say for which model, data and budget the conclusion holds. Where the arms differ, name every value."""
 
     def any_of(values: Iterable[object]) -> str:
@@ -341,7 +345,7 @@ def conditions(plans: Sequence[Plan], seeds: Sequence[int], tuned: bool) -> str:
     epochs = any_of(f"{round(plan.settings.total_steps / plan.settings.batches_per_epoch, 1):g}" for plan in plans)
     rates = any_of(f"{each.lr:g}" for each in settings)
     if tuned:
-        rates = "Each arm has its own tuned learning rate."
+        rates = f"Each arm {'that does not swap ' if swapping else ''}has its own tuned learning rate."
     elif len({each.lr for each in settings}) > 1:
         rates = f"It holds for a learning rate of {rates}, and no other."
     else:

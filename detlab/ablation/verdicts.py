@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from detlab.ablation.comparison import DRAWS, MARGIN, Arm, Comparison, Effect, Outcome
-from detlab.ablation.samples import LEAST_IMAGES, MAP, Key, Sample, SampledRun, Sampler
+from detlab.ablation.samples import LEAST_IMAGES, MAP, Estimate, Key, Resampler, SampledRun
 from detlab.ablation.statistics import ERROR_RATE, Difference, Family, Verdict, advice, error_rates, is_settled
 from detlab.evaluation.coco_files import read_ground_truth
 from detlab.evaluation.matching import COCO_CAP, fitting_cap
@@ -31,17 +31,17 @@ def compare_folders(
     folders: Folders, references: Mapping[str, str] | None = None, *, draws: int = DRAWS, margin: float = MARGIN
 ) -> Comparison:
     """Compare run folders. Without `references`, each arm's is the first."""
-    arms = sample_arms(sampler := Sampler(draws), folders)
+    arms = sample_arms(sampler := Resampler(draws), folders)
     return compare_arms(arms, sampler, margin, references, fixed=all(len(runs) == 1 for runs in arms.values()))
 
 
 def compare_results(ground_truth: Path, results: Mapping[str, Path], *, draws: int, margin: float) -> Comparison:
     """Compare results files. The verdicts are about these files, not the methods that made them."""
-    sampler = Sampler(draws, read_ground_truth(ground_truth))
+    sampler = Resampler(draws, read_ground_truth(ground_truth))
     return compare_arms({name: [sampler.results(file)] for name, file in results.items()}, sampler, margin, fixed=True)
 
 
-def sample_arms(sampler: Sampler, folders: Folders, detections: str = PREDICTIONS_FILE) -> Arms:
+def sample_arms(sampler: Resampler, folders: Folders, detections: str = PREDICTIONS_FILE) -> Arms:
     arms = {}
     with progress_bar("Resampling") as show:
         for name, runs in folders.items():
@@ -52,7 +52,7 @@ def sample_arms(sampler: Sampler, folders: Folders, detections: str = PREDICTION
 
 def compare_arms(
     arms: Arms,
-    sampler: Sampler,
+    sampler: Resampler,
     margin: float,
     references: Mapping[str, str] | None = None,
     *,
@@ -153,22 +153,22 @@ def _partners(ours: Sequence[SampledRun], theirs: Sequence[SampledRun]) -> dict[
     return dict(zip(theirs, ours, strict=False))
 
 
-def _samples(table: Table, key: Key) -> list[list[Sample]]:
+def _samples(table: Table, key: Key) -> list[list[Estimate]]:
     """Take one figure from the rows that have it. If the first two do not, there is nothing to compare."""
     whole = [row for row in table if all(key in run.samples for run in row)]
     return [[run.samples[key] for run in row] for row in whole] if whole[:2] == list(table[:2]) else []
 
 
-def _average(samples: Sequence[Sample]) -> Sample:
+def _average(samples: Sequence[Estimate]) -> Estimate:
     draws = [sample.draws for sample in samples if sample.draws is not None]
-    return Sample(fmean(each.value for each in samples), samples[0].images, np.mean(draws, axis=0) if draws else None)
+    return Estimate(fmean(each.value for each in samples), samples[0].images, np.mean(draws, axis=0) if draws else None)
 
 
-def _delta(samples: Sequence[Sequence[Sample]]) -> float:
+def _delta(samples: Sequence[Sequence[Estimate]]) -> float:
     return fmean(ours.value - theirs.value for ours, theirs in zip(*samples[:2], strict=True))
 
 
-def _difference(samples: Sequence[Sequence[Sample]], fixed: bool) -> Difference | None:
+def _difference(samples: Sequence[Sequence[Estimate]], fixed: bool) -> Difference | None:
     if not samples or samples[0][0].draws is None or (len(samples[0]) == 1 and not fixed):
         return None
     ours, theirs = (np.array([sample.draws for sample in row]) for row in samples[:2])
@@ -178,7 +178,7 @@ def _difference(samples: Sequence[Sequence[Sample]], fixed: bool) -> Difference 
     return Difference.over_seeds_and_images(scores, ours - theirs, samples[0][0].images)
 
 
-def _outcome(mean: float, samples: Sequence[Sequence[Sample]], fixed: bool, margin: float, family: Family) -> Outcome:
+def _outcome(mean: float, samples: Sequence[Sequence[Estimate]], fixed: bool, margin: float, family: Family) -> Outcome:
     if found := _difference(samples, fixed):
         return Outcome(mean, found.delta, found.interval(family), found.verdict(margin, family))
     return Outcome(mean, _delta(samples))

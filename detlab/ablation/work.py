@@ -138,12 +138,11 @@ class Run:
             raise DetlabError(f"{path}: damaged ({error}). Restore it, or delete its folder to train again.") from error
 
     def curve(self) -> list[dict[str, float]]:
-        """Return the history for the learning curves. A swap gives only the last mAP to that of its fine-tuning."""
+        """Return the history for the learning curves. A swap has another loss, so it gives only its last mAP."""
         if not self.first:
             return self.history()
         result = read_result(self.folder)
-        *earlier, last = self.first.history()
-        return [*earlier, last | {"AP": (result and result.mAP) or 0}]
+        return [{"step": self.settings.total_steps, "AP": (result and result.mAP) or 0}]
 
     def progress(self) -> float:
         """Return the share of its steps that the run had taken at the end of its last epoch."""

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from detlab.ablation.comparison import compare
-from detlab.ablation.samples import Sampler
+from detlab.ablation.samples import Resampler
 from detlab.ablation.study import Study
 from detlab.ablation.verdicts import compare_folders, factor_effects, sample_arms
 from detlab.cli.main import main
@@ -124,7 +124,7 @@ def test_a_better_rate_is_not_credited_to_the_activation(make_run):
     _, faster, _, smu = compare_folders(folders, study.references(folders), draws=50).arms
     assert (faster.reference, faster.verdict) == ("silu lr=0.01", "better")
     assert (smu.reference, smu.verdict, smu.delta) == (faster.name, "undecided", pytest.approx(smu.AP - faster.AP))
-    act, lr = factor_effects(sample_arms(Sampler(50), folders), study.arm_levels(), 0.005, budgets=0)
+    act, lr = factor_effects(sample_arms(Resampler(50), folders), study.arm_levels(), 0.005, budgets=0)
     assert (act.level, act.reference, act.verdict) == ("smu", "silu", "undecided")
     assert (lr.factor, lr.verdict, lr.delta) == ("lr", "better", pytest.approx(faster.delta, abs=0.05))
 

@@ -114,7 +114,7 @@ def test_arms_that_change_their_weights_activation_swap_the_run_that_keeps_it(fi
     assert result.details["silu"].layers
     assert set(detlab.load(tmp_path / "runs/relu/seed0/last.safetensors").site_activations().values()) == {"relu"}
     assert [path.name for path in (tmp_path / "tuning").iterdir()] == ["silu"]
-    assert result.details["elu"].AP_curve.epochs[-1] == 5
+    assert (result.details["elu"].AP_curve.epochs, result.details["elu"].epochs_to_nearly_baseline) == ([5], None)
     assert not [warning for warning in result.warnings if "pairing" in warning]
     assert detlab.ablate(out=tmp_path) == result
 
@@ -136,6 +136,11 @@ def test_a_swap_keeps_the_split_that_was_made_for_its_study(finished, small, tmp
         json.loads((run / "split.json").read_text()) for run in (first, tmp_path / "study/runs/relu/seed0")
     )
     assert before == after
+
+    for acts in (["relu", "elu", "silu"], ["relu", "silu"]):  # the finished swaps stay, whichever arm they came from
+        result = detlab.ablate(acts=acts, jobs=1, out=tmp_path / "study")
+        assert [arm.name for arm in result.arms] == acts
+        assert list(tmp_path.glob("study/before-swap/*/seed*")) == [first]
 
 
 @pytest.mark.slow
@@ -159,3 +164,10 @@ def test_a_budget_goes_to_the_open_arms_and_ends_in_time(small, tmp_path, monkey
     assert (longer.budgets, [len(arm.runs) for arm in longer.arms]) == (2, [5, 5, 1])
     settled = detlab.ablate(out=tmp_path, budget="1h", margin=0.9, jobs=1)
     assert (settled.arms[1].verdict, len(runs)) == ("equivalent", 11)
+
+
+def test_a_round_gives_every_worker_a_fine_tuning_before_the_swaps_if_that_fits():
+    counts = {"silu": 3, "relu": 3}
+    assert next_round(counts, workers=2, turns=9) == {"silu": 4, "relu": 4}
+    assert next_round(counts, workers=2, turns=9, least=2) == {"silu": 5, "relu": 5}
+    assert next_round(counts, workers=2, turns=1, least=2) == {"silu": 4, "relu": 4}

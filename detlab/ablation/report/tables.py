@@ -152,7 +152,7 @@ def _compared(found: Arm | Outcome | Effect, unit: int = 100, digits: int = 2) -
 
 def _learning(arm: Arm, details: ArmDetails) -> list[str]:
     reached = details.epochs_to_baseline, details.epochs_to_nearly_baseline
-    never = MISSING if arm.delta is None else "not reached"
+    never = MISSING if arm.delta is None or details.swapped else "not reached"
     epochs = (never if epoch is None else f"{round(epoch, 1):g}" for epoch in reached)
     return [f"{details.steps:,}", *epochs, MISSING if details.divergences else f"{details.skipped_steps:,}"]
 
