@@ -8,7 +8,7 @@ from detlab.api.weights import Weights, weights_file
 from detlab.utils.errors import DetlabError
 
 if TYPE_CHECKING:
-    from detlab.deploy.formats import Format
+    from detlab.deploy.formats import ExportFormat
 
 LEAST_AP_TO_JUDGE = 0.05  # below this, a model's own mAP50-95 is too noisy to refuse its INT8 file by
 
@@ -165,7 +165,7 @@ def export(
     )
 
 
-def _checked_path(weights: Path, out: str | Path | None, format: "Format", int8: bool) -> Path:
+def _checked_path(weights: Path, out: str | Path | None, format: "ExportFormat", int8: bool) -> Path:
     from detlab.deploy.formats import format_of
     from detlab.deploy.runtime import refuse_foreign_files
 

@@ -57,7 +57,7 @@ def val(
     """
     from detlab.evaluation.analysis import Analysis
     from detlab.evaluation.coco_files import read_ground_truth
-    from detlab.evaluation.operating_point import Target
+    from detlab.evaluation.operating_point import Requirement
     from detlab.evaluation.result_files import read_results
     from detlab.evaluation.scores import ValResult
     from detlab.evaluation.scoring import EVALUATION_FILES, Evaluator, score, write_analysis
@@ -67,7 +67,7 @@ def val(
     for name, value, choices in (("split", split, get_args(Split)), ("evaluator", evaluator, get_args(Evaluator))):
         if value not in choices:
             raise DetlabError(f"{name} is {value!r}. {suggest(value, choices)}")
-    target = Target(precision, recall)
+    target = Requirement(precision, recall)
     for name in ("config.yaml", "metrics.json", *EVALUATION_FILES):
         if out and os.path.lexists(Path(out, name)):
             raise DetlabError(f"{out} already holds {name}, and is never overwritten. Give another --out.")

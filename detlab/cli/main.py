@@ -26,7 +26,7 @@ COMMANDS = {
     "model": "Show a model's layers, parameters, GFLOPs and activations.",
     "activations": "List the activations, and plot each with its derivative.",
     "predict": "Find objects in images, folders and videos.",
-    "export": "Write weights as a checked ONNX file, in fp32 or INT8.",
+    "export": "Write weights as a checked ONNX, OpenVINO, LiteRT or ncnn file.",
     "swap": "Give trained weights another activation, and recover their accuracy.",
     "search": "Find the mix of activations that suits a chip, and distil weights to it.",
     "demo": "Run a small study on generated images, with no download.",

@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import onnx
 import torch
@@ -20,7 +18,7 @@ from onnxscript import ir, optimizer, rewriter
 from torch import Tensor, nn
 
 from detlab.data.dataset import Dataset
-from detlab.deploy.formats import FORMATS, Format, UnsupportedError
+from detlab.deploy.formats import ExportFormat, UnsupportedError
 from detlab.deploy.layouts import INPUT, ExportHeader, Layout
 from detlab.deploy.quantise import CALIBRATION_IMAGES, calibration_inputs
 from detlab.deploy.raw_maps import with_raw_outputs
@@ -55,7 +53,7 @@ class Exported:
 
 def export_model(
     model: Detector,
-    format: Format,
+    format: ExportFormat,
     shape: tuple[int, int],
     *,
     dynamic: bool = False,
@@ -85,15 +83,8 @@ def export_model(
     return Exported(graph=graph, network=network, box_error=box_error, score_error=score_error)
 
 
-def export_onnx(model: Detector, path: Path, imgsz: int, **options: Any) -> Exported:
-    """Write an ONNX file for square images."""
-    exported = export_model(model, FORMATS["onnx"], (imgsz, imgsz), **options)
-    exported.network.write(path)
-    return exported
-
-
 @contextmanager
-def _naming_refusals(name: str, format: Format) -> Iterator[None]:
+def _naming_refusals(name: str, format: ExportFormat) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:

@@ -11,10 +11,9 @@ from torch import Tensor
 from detlab import __version__
 from detlab.cfg.schema import Schema
 from detlab.cfg.settings import Fraction
-from detlab.deploy.formats import Format
+from detlab.deploy.formats import ExportFormat
 from detlab.deploy.raw_maps import decode_maps
 from detlab.models.detector import Detector
-from detlab.models.heads.anchor_based import AnchorDetect
 from detlab.models.weights import StoredRange
 from detlab.utils.errors import DetlabError, suggest
 
@@ -24,7 +23,7 @@ MARK = "Exported by detlab"
 BEST_ROWS = 300
 
 
-def choose_layout(layout: Layout | None, format: Format, int8: bool) -> Layout:
+def choose_layout(layout: Layout | None, format: ExportFormat, int8: bool) -> Layout:
     """Check a layout, or give the default. Boxes in 8 bits are coarse, so a wholly integer file leaves decoding out."""
     integer_outputs = int8 and format.name == "litert"
     if layout not in (None, *get_args(Layout)):
@@ -67,9 +66,7 @@ class ExportHeader(Schema):
 
     @classmethod
     def of(cls, model: Detector, shape: tuple[int, int], dynamic: bool, layout: Layout) -> Self:
-        head, anchors = model.head, None
-        if isinstance(head, AnchorDetect):
-            anchors = (head.anchors * torch.tensor(head.strides)[:, None, None]).tolist()
+        head, anchors = model.head, model.head.anchor_sizes()
         return cls(
             classes=model.spec.classes,
             class_names=model.class_names,
@@ -85,7 +82,7 @@ class ExportHeader(Schema):
             confidence=model.confidence,
             rectangle=None if shape[0] == shape[1] else shape,
             strides=head.strides,
-            anchors=anchors,
+            anchors=None if anchors is None else anchors.tolist(),
         )
 
     @property

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from detlab.models.detector import Detector
-from detlab.models.heads.anchor_based import AnchorDetect
-from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.base import cell_centres
 from detlab.models.heads.predictions import decode_boxes, decode_offsets
-from detlab.utils.errors import DetlabError
 
 
 class _Maps(nn.Module):
@@ -25,24 +22,10 @@ class _Maps(nn.Module):
 
 
 def with_raw_outputs(model: Detector) -> Detector:
-    """Return a copy that gives the maps. YOLOv5's one convolution becomes two, so that INT8 has a scale for each."""
-    head = (model := copy.deepcopy(model)).head
-    if isinstance(head, Detect):
-        model.model[-1] = _Maps(head.one2one_cv2, head.one2one_cv3) if head.nms_free else _Maps(head.cv2, head.cv3)
-    elif isinstance(head, AnchorDetect):
-        rows = head.class_rows().items()
-        boxes = [_some_channels(conv, channels[:, :4]) for conv, channels in rows]
-        model.model[-1] = _Maps(boxes, [_some_channels(conv, channels[:, 4:]) for conv, channels in rows])
-    else:
-        raise DetlabError(f"The head {type(head).__name__} has no raw layout. Export it with --layout detlab.")
+    """Return a copy that gives the maps."""
+    model = copy.deepcopy(model)
+    model.model[-1] = _Maps(*model.head.raw_branches())
     return model
-
-
-def _some_channels(conv: nn.Module, channels: Tensor) -> nn.Module:
-    part = copy.deepcopy(conv)
-    for name, parameter in conv.named_parameters():
-        setattr(part, name, nn.Parameter(parameter[channels.flatten()], requires_grad=False))
-    return part
 
 
 def decode_maps(maps: Sequence[Tensor], strides: Sequence[float], anchors: Tensor | None) -> tuple[Tensor, Tensor]:

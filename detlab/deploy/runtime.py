@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detlab.deploy.formats import FORMATS, Contents, Format, format_of
+from detlab.deploy.formats import FORMATS, Contents, ExportFormat, format_of
 from detlab.deploy.layouts import BEST_ROWS, HEADER_KEY, MARK, ExportHeader
 from detlab.utils.errors import DetlabError
 from detlab.utils.files import atomic, read_bytes, refuse_foreign
@@ -64,7 +64,7 @@ class FittedNetwork:
 class ExportedNetwork(FittedNetwork):
     """The contents of a model's files, run on `threads` threads or on as many as PyTorch uses."""
 
-    def __init__(self, format: Format, contents: Contents, name: str, threads: int | None = None) -> None:
+    def __init__(self, format: ExportFormat, contents: Contents, name: str, threads: int | None = None) -> None:
         self.format, self.contents, self.threads = format, contents, threads
         runner, (trailer, expected) = format.toolchain().Runner, _trailers(contents)
         if trailer != expected and trailer[:-8] == expected[:-8]:  # a tool that rewrites a file changes its length too
@@ -78,7 +78,7 @@ class ExportedNetwork(FittedNetwork):
             raise DetlabError(f"{name}: {format.runtime} cannot load it ({reason}). Export it again.") from error
 
     @classmethod
-    def of(cls, format: Format, contents: Contents, header: ExportHeader, name: str, threads: int | None) -> Self:
+    def of(cls, format: ExportFormat, contents: Contents, header: ExportHeader, name: str, threads: int | None) -> Self:
         """Complete what a toolchain gave with the header and the checksum."""
         *others, last = contents
         if format.name != "onnx":
@@ -102,7 +102,7 @@ def open_exported(path: Path, threads: int | None = None) -> ExportedNetwork:
     return ExportedNetwork(format, contents, str(path), threads)
 
 
-def refuse_foreign_files(format: Format, path: Path) -> None:
+def refuse_foreign_files(format: ExportFormat, path: Path) -> None:
     """Raise an error if exporting to `path` would replace anything but an earlier export, as it was written."""
     files = format.paths(path)
     contents = tuple(read_bytes(file, limit=MAX_BYTES) if file.is_file() else b"" for file in files)

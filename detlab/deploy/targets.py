@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from detlab.deploy import require, require_onnx
-from detlab.deploy.formats import FORMATS, Format, find_format
+from detlab.deploy.formats import FORMATS, ExportFormat, find_format
 from detlab.deploy.layouts import Layout, choose_layout
 from detlab.deploy.vela import CONFIGURATIONS
 from detlab.models.plugins import load_plugins
@@ -22,7 +22,7 @@ class Target:
     """The file that a target takes. Unless it is `estimated` or has a `timer`, it is timed on this machine."""
 
     name: str
-    format: Format
+    format: ExportFormat
     int8: bool = False
     layout: Layout = "detlab"
     estimated: bool = False  # by Vela, in cycles

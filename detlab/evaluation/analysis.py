@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from detlab.evaluation.matching import match
-from detlab.evaluation.operating_point import BEST_F1, Sweep, Target
+from detlab.evaluation.operating_point import BEST_F1, Requirement, Sweep
 from detlab.evaluation.records import Detections, GroundTruth
 from detlab.evaluation.scores import ClassScores, Curves, defined_mean, summarise
 from detlab.evaluation.suspects import find_suspects
@@ -18,7 +18,7 @@ DEFAULT_CONFIDENCE = 0.25
 class Analysis:
     """An evaluation's `scores` with their operating point, classes, errors and suspects, and what a report draws."""
 
-    def __init__(self, truth: GroundTruth, detections: Detections, target: Target = BEST_F1) -> None:
+    def __init__(self, truth: GroundTruth, detections: Detections, target: Requirement = BEST_F1) -> None:
         self.truth, self.detections, self.target = truth, detections, target
         self.sweep = sweep = Sweep(truth, detections)
         self.predicted = sweep.detections

@@ -24,7 +24,7 @@ class OperatingPoint:
 
 
 @dataclass(frozen=True)
-class Target:
+class Requirement:
     """The least precision or the least recall to accept. With neither, the best F1 is wanted."""
 
     precision: float | None = None
@@ -38,7 +38,7 @@ class Target:
             raise DetlabError("--precision and --recall each choose the confidence. Give one of them.")
 
 
-BEST_F1 = Target()
+BEST_F1 = Requirement()
 
 
 class Sweep:
@@ -59,7 +59,7 @@ class Sweep:
         self.recall: NDArray[np.float64] = true / required
         self.f1: NDArray[np.float64] = 2 * true / (true + false + required)
 
-    def choose(self, target: Target = BEST_F1) -> OperatingPoint | None:
+    def choose(self, target: Requirement = BEST_F1) -> OperatingPoint | None:
         """Return the best point that meets the target, if there is one. Of equal ones, the strictest wins."""
         merit = self.f1
         if target.precision:
@@ -68,11 +68,11 @@ class Sweep:
             merit = self.precision * (self.recall >= target.recall)
         return self._point(int(merit.argmax())) if merit.any() else None
 
-    def why_unreached(self, target: Target) -> str:
+    def why_unreached(self, target: Requirement) -> str:
         if not len(self.stops):
             return "No detection finds an object, so there is no confidence to choose."
         name, values = ("precision", self.precision) if target.precision else ("recall", self.recall)
-        nearest = self.choose(Target(**{name: values.max()}))
+        nearest = self.choose(Requirement(**{name: values.max()}))
         assert nearest
         return (
             f"No confidence reaches a {name} of {getattr(target, name):g}. The nearest is {nearest.confidence}, "

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 DIGITS = 4  # to which savings are told apart, which bounds the size of the front
 
 
-class Prediction(NamedTuple):
+class PredictedMix(NamedTuple):
     saving: float
     error: float
     choices: dict[int, str]
@@ -25,12 +25,12 @@ class Mix:
     cost: TargetCost
 
 
-def predicted_front(changes: Sequence[LayerChange]) -> list[Prediction]:
+def predicted_front(changes: Sequence[LayerChange]) -> list[PredictedMix]:
     """Solve the multiple-choice knapsack for every saving at once, layer by layer. The least saving comes first."""
-    front = [Prediction(0, 0, {})]
+    front = [PredictedMix(0, 0, {})]
     for layer in sorted({change.layer for change in changes}):
         front += [
-            Prediction(mix.saving + change.saving, mix.error + change.error, mix.choices | {layer: change.act})
+            PredictedMix(mix.saving + change.saving, mix.error + change.error, mix.choices | {layer: change.act})
             for change in changes
             if change.layer == layer
             for mix in front

@@ -24,7 +24,7 @@ from detlab.evaluation.inference import TorchNetwork
 from detlab.evaluation.scores import Scores
 from detlab.evaluation.scoring import score
 from detlab.evaluation.validator import Validator
-from detlab.mixes.front import Mix, Prediction, measured_front, predicted_front
+from detlab.mixes.front import Mix, PredictedMix, measured_front, predicted_front
 from detlab.mixes.layers import Choices, LayerChange, Mixer, as_rules, changeable_layers
 from detlab.mixes.records import FIGURES, REPORT, STATE, SUMMARY, TRIALS, Goal, SearchResult, SearchState, Trial
 from detlab.mixes.report import write_report
@@ -137,7 +137,7 @@ class Search:
         """Measure the uniform choices, a mix that is just fast enough, and as much of the front as time allows."""
         front = predicted_front(self.state.layers)
 
-        def saving_at_least(saving: float) -> Prediction:
+        def saving_at_least(saving: float) -> PredictedMix:
             return next((mix for mix in front if mix.saving >= saving), front[-1])
 
         for choices in ({}, *self.uniform.values()):

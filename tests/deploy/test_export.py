@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import detlab
 from detlab.cli.main import main
-from detlab.deploy.export import export_onnx
+from detlab.deploy.export import export_model
+from detlab.deploy.formats import FORMATS
 from detlab.deploy.layouts import ExportHeader
 from detlab.deploy.runtime import open_exported
 from detlab.models.activations import ACTIVATIONS, Elementwise
@@ -42,6 +43,12 @@ NATIVE = {
 }
 FAMILIES = [*{re.sub(r"(?<=\d)[nsmblx]\b", "", name): name for name in shipped_models()[::-1]}.values()]  # the smallest
 SHIPPED_ACTIVATIONS = [name for name in ACTIVATIONS if ACTIVATIONS[name].__module__ == "detlab.models.activations"]
+
+
+def export_onnx(model, path, imgsz, **options):
+    exported = export_model(model, FORMATS["onnx"], (imgsz, imgsz), **options)
+    exported.network.write(path)
+    return exported
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from pycocotools.cocoeval import COCOeval
 import detlab
 from detlab.cli.main import main
 from detlab.evaluation.analysis import Analysis
-from detlab.evaluation.operating_point import OperatingPoint, Target
+from detlab.evaluation.operating_point import OperatingPoint, Requirement
 from detlab.evaluation.scoring import score, write_evaluation
 from tests.evaluation.cases import CAT, DOG, make_case, read_case, row_of_boxes, write_case
 
@@ -39,7 +39,11 @@ def counted_by_pycocotools(content, results):
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
-@given(st.integers(0, 1000), st.sampled_from([Target(), Target(precision=0.3), Target(recall=0.2)]), st.booleans())
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([Requirement(), Requirement(precision=0.3), Requirement(recall=0.2)]),
+    st.booleans(),
+)
 def test_the_confidence_gives_the_reported_figures_with_either_comparison(tmp_path_factory, seed, target, ties):
     content, results = make_case(seed, ties=ties)
     scores = Analysis(*read_case(tmp_path_factory.mktemp("case"), content, results), target).scores
@@ -57,10 +61,10 @@ def test_the_confidence_gives_the_reported_figures_with_either_comparison(tmp_pa
 @pytest.mark.parametrize(
     ("target", "point"),
     [
-        (Target(), (0.599, 1, 0.5, 2 / 3)),
-        (Target(precision=1), (0.599, 1, 0.5, 2 / 3)),
-        (Target(precision=0.5), (0.199999, 0.5, 0.75, 0.6)),
-        (Target(recall=0.25), (0.899, 1, 0.25, 0.4)),
+        (Requirement(), (0.599, 1, 0.5, 2 / 3)),
+        (Requirement(precision=1), (0.599, 1, 0.5, 2 / 3)),
+        (Requirement(precision=0.5), (0.199999, 0.5, 0.75, 0.6)),
+        (Requirement(recall=0.25), (0.899, 1, 0.25, 0.4)),
     ],
 )
 def test_the_best_point_that_meets_the_target_is_chosen(tmp_path, target, point):
@@ -69,7 +73,7 @@ def test_the_best_point_that_meets_the_target_is_chosen(tmp_path, target, point)
 
 
 def test_a_false_positive_of_the_same_score_cannot_be_left_out(tmp_path):
-    scores = Analysis(*row_of_boxes(tmp_path, CATS, [(0, CAT, 0.9), (5, CAT, 0.9)]), Target(precision=0.95)).scores
+    scores = Analysis(*row_of_boxes(tmp_path, CATS, [(0, CAT, 0.9), (5, CAT, 0.9)]), Requirement(precision=0.95)).scores
     assert scores.operating_point is None and "precision 0.5000 and recall 0.2500" in scores.unreached
 
 

@@ -58,7 +58,7 @@ class Toolchain(Protocol):
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportFormat:
     name: str
     runtime: str
     extra: str
@@ -76,14 +76,16 @@ class Format:
 
 
 FORMATS = {
-    "onnx": Format("onnx", "ONNX Runtime", "export", ("onnx", "onnxruntime"), (".onnx",)),
-    "openvino": Format("openvino", "OpenVINO", "openvino", ("openvino", "nncf"), (".xml", ".bin")),
-    "litert": Format("litert", "LiteRT", "litert", ("ai_edge_litert", "onnx"), (".tflite",), dynamic=False),
-    "ncnn": Format("ncnn", "ncnn", "ncnn", ("ncnn", "pnnx", "onnx"), (".param", ".bin"), int8=False, dynamic=False),
+    "onnx": ExportFormat("onnx", "ONNX Runtime", "export", ("onnx", "onnxruntime"), (".onnx",)),
+    "openvino": ExportFormat("openvino", "OpenVINO", "openvino", ("openvino", "nncf"), (".xml", ".bin")),
+    "litert": ExportFormat("litert", "LiteRT", "litert", ("ai_edge_litert", "onnx"), (".tflite",), dynamic=False),
+    "ncnn": ExportFormat(
+        "ncnn", "ncnn", "ncnn", ("ncnn", "pnnx", "onnx"), (".param", ".bin"), int8=False, dynamic=False
+    ),
 }
 
 
-def find_format(name: str, *, int8: bool = False) -> Format:
+def find_format(name: str, *, int8: bool = False) -> ExportFormat:
     if name not in FORMATS:
         raise DetlabError(f"format is {name!r}. {suggest(name, FORMATS)}")
     if int8 and not FORMATS[name].int8:
@@ -91,6 +93,6 @@ def find_format(name: str, *, int8: bool = False) -> Format:
     return FORMATS[name]
 
 
-def format_of(path: Path) -> Format | None:
+def format_of(path: Path) -> ExportFormat | None:
     """Return the format that a file's name stands for, or None if it is not that of an exported file."""
     return next((each for each in FORMATS.values() if path.suffix.lower() == each.suffixes[0]), None)

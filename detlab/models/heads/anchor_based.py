@@ -1,5 +1,6 @@
 """The anchor-based detection head of YOLOv5."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Annotated
@@ -105,6 +106,15 @@ class AnchorDetect(Head):
         """Return views [K, 5 + C] of each level's bias."""
         return [output.get_parameter("bias").view(-1, 5 + self.classes) for output in self.m]
 
+    def raw_branches(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """Make two convolutions of each level's one, so that INT8 has a scale for boxes and another for scores."""
+        rows = self.class_rows().items()
+        boxes = [_some_channels(conv, channels[:, :4]) for conv, channels in rows]
+        return boxes, [_some_channels(conv, channels[:, 4:]) for conv, channels in rows]
+
+    def anchor_sizes(self) -> Tensor:
+        return self.anchors * self.anchors.new_tensor(self.strides)[:, None, None]
+
     def _in_pixels(self) -> NDArray[np.floating]:
         return self.anchors.cpu().numpy() * np.array(self.strides)[:, None, None]
 
@@ -113,3 +123,10 @@ class AnchorDetect(Head):
         strides = np.array(self.strides)
         ordered = anchors[anchors.prod(axis=2).mean(axis=1).argsort()][strides.argsort().argsort()]
         return torch.tensor(ordered / strides[:, None, None], dtype=torch.float32)
+
+
+def _some_channels(conv: nn.Module, channels: Tensor) -> nn.Module:
+    part = copy.deepcopy(conv)
+    for name, parameter in conv.named_parameters():
+        setattr(part, name, nn.Parameter(parameter[channels.flatten()], requires_grad=False))
+    return part

@@ -119,6 +119,9 @@ class Detect(Head):
     def outputs(self) -> list[nn.Module]:
         return [output for pair in self._pairs() for branch in pair for output in _last(branch)]
 
+    def raw_branches(self) -> tuple[nn.ModuleList, nn.ModuleList]:
+        return self._pairs()[self.nms_free]
+
     def class_branches(self) -> list[nn.Module]:
         return [classes for _, classes in self._pairs()]
 

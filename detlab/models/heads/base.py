@@ -1,7 +1,7 @@
 """What the trainer and the validator know of a detection head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,6 +68,14 @@ class Head(Fusable, ABC):
     def outputs(self) -> list[nn.Module]:
         """Return the convolutions that give the predictions."""
         return []
+
+    def raw_branches(self) -> tuple[Iterable[nn.Module], Iterable[nn.Module]]:
+        """Return each level's layers that give its box map, and those that give its class map, for the raw layout."""
+        raise DetlabError(f"The head {type(self).__name__} has no raw layout. Export it with --layout detlab.")
+
+    def anchor_sizes(self) -> Tensor | None:
+        """Return the widths and heights [L, K, 2] of each level's anchors in pixels, if it has any."""
+        return None
 
     def class_branches(self) -> list[nn.Module]:
         """Return the layers that serve the class scores alone."""

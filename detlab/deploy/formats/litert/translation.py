@@ -25,7 +25,7 @@ ALIKE = {
 
 def translate(model: onnx.ModelProto) -> Program:
     graph = onnx.shape_inference.infer_shapes(model).graph
-    translator = _Translator(graph)
+    translator = _GraphTranslator(graph)
     if unknown := sorted({node.op_type for node in graph.node if not hasattr(translator, _method(node))}):
         raise UnsupportedError(f"the operator {', '.join(unknown)}")
     for node in graph.node:
@@ -52,7 +52,7 @@ def _floats(values: Any) -> Operand:
     return Operand("", np.shape(values), np.array(values, np.float32))
 
 
-class _Translator:
+class _GraphTranslator:
     """Each method `on_...` takes a node's inputs and attributes. Axes are only moved when an operator needs it."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
