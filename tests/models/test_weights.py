@@ -143,7 +143,8 @@ def test_a_grey_model_trains_predicts_and_exports(tiny, shapes, write_model, tmp
     exported = detlab.export(result.weights, tmp_path / "grey.onnx").path
     image = next((shapes.parent / "images/val").iterdir())
     ours, theirs = (
-        detlab.Predictor(weights, conf=0.001, device="cpu")(image)[0] for weights in (result.weights, exported)
+        detlab.Predictor(weights, conf=0.001, device="cpu", amp="off")(image)[0]
+        for weights in (result.weights, exported)
     )
     assert len(ours.scores)
     assert ours.scores[:5] == pytest.approx(theirs.scores[:5], rel=1e-3)
