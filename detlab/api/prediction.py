@@ -199,7 +199,7 @@ def predict(
         if keep:
             kept.append(prediction)
 
-    with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:  # which reuses freed memory
+    with working_on(torch.device("cpu"), torch.get_num_threads()), ExitStack() as stack:
         frames, signals = frames_of(items, skip, pixel_range), []
         if folder:
             settings: dict[str, object] = {

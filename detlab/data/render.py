@@ -46,19 +46,27 @@ def render(
     pixels: Tensor, sampling: Sampling, mixup: MixUp | None, colours: Tensor, size: int, dtype: torch.dtype
 ) -> Tensor:
     """Return images [B, 3, S, S] in 0..1, channels last, from a pool's `pixels` and the `colour_table` of the batch."""
-    planes = _resample(pixels, sampling, size)
-    if mixup:
-        others = _resample(pixels, mixup.sampling, size)
-        planes = [plane.lerp(other, mixup.shares.view(-1, 1, 1)) for plane, other in zip(planes, others, strict=True)]
-    return torch.stack([plane.to(dtype) for plane in recolour(planes, colours)], dim=-1).permute(0, 3, 1, 2)
+
+    def images(scenes: slice) -> Tensor:
+        planes = _resample(pixels, sampling, scenes, size)
+        if mixup:
+            others, shares = _resample(pixels, mixup.sampling, scenes, size), mixup.shares[scenes].view(-1, 1, 1)
+            planes = [plane.lerp(other, shares) for plane, other in zip(planes, others, strict=True)]
+        return torch.stack([plane.to(dtype) for plane in recolour(planes, colours[:, scenes])], dim=-1)
+
+    if not pixels.is_cpu or torch.compiler.is_compiling():
+        return images(slice(None)).permute(0, 3, 1, 2)
+    step = torch.get_num_threads()  # with one scene for each thread, the canvases stay in the CPU's cache
+    return torch.cat([images(slice(at, at + step)) for at in range(0, colours.shape[1], step)]).permute(0, 3, 1, 2)
 
 
-def _resample(pixels: Tensor, sampling: Sampling, size: int) -> list[Tensor]:
-    """Return the red, green and blue planes [B, S, S] in 0..255."""
-    count, canvas_side, _ = sampling.row_starts.shape
+def _resample(pixels: Tensor, sampling: Sampling, scenes: slice, size: int) -> list[Tensor]:
+    """Return the red, green and blue planes [B, S, S] of some of the scenes, in 0..255."""
+    row_starts, to_canvas = (table[scenes] for table in sampling)
+    count, canvas_side, _ = row_starts.shape
     rows = pixels.flatten().unfold(0, 3 * pixels.shape[1], 3)
-    canvases = rows[sampling.row_starts.flatten()].view(count, canvas_side, canvas_side, 3)
-    across, down, origin = sampling.to_canvas[:, None, None].unbind(-1)
+    canvases = rows[row_starts.flatten()].view(count, canvas_side, canvas_side, 3)
+    across, down, origin = to_canvas[:, None, None].unbind(-1)
     centres = torch.arange(size, device=pixels.device) + 0.5
     grid = (across * centres[:, None] + origin) + down * centres[:, None, None]
     # Compiled plane by plane, one thread makes a whole pixel, and works out its place only once.

@@ -46,6 +46,11 @@ def folded_conv(conv: nn.Conv2d, x: Tensor) -> Tensor:
     return y.permute(0, 2, 3, 1).unflatten(3, (outputs, out)).flatten(2, 3).permute(0, 3, 1, 2)
 
 
+def _without_gaps(gradient: Tensor | None) -> Tensor | None:
+    """Copy a gradient that is some channels of a concatenation's, on which a CPU's bf16 kernels are far slower."""
+    return gradient.clone() if gradient is not None and gradient.stride(3) > gradient.shape[1] else gradient
+
+
 @register_block("Conv")
 class Conv(Fusable):
     """Convolution, BatchNorm and, unless it is `linear`, the activation."""
@@ -74,14 +79,20 @@ class Conv(Fusable):
         self.act = nn.Identity() if linear else activation(out)
 
     def forward(self, x: Tensor) -> Tensor:
+        y = self.act(self._normalised(x))
+        if y.is_cpu and y.dtype == torch.bfloat16 and y.requires_grad and not torch.compiler.is_compiling():
+            y.register_hook(_without_gaps)
+        return y
+
+    def _normalised(self, x: Tensor) -> Tensor:
         norm = self.bn
         if x.is_cpu and self.training and not norm.training and isinstance(norm, nn.BatchNorm2d):
             # Fixed statistics fold into the weights, which saves a tenth of a step.
             gain = norm.weight * (norm.get_buffer("running_var") + norm.eps).rsqrt()
             weight, bias = self.conv.weight * gain.view(-1, 1, 1, 1), norm.bias - gain * norm.get_buffer("running_mean")
-            return self.act(self.conv._conv_forward(x, weight, bias))
+            return self.conv._conv_forward(x, weight, bias)
         compiled_for_training = x.is_cuda and self.training and torch.compiler.is_compiling()
-        return self.act(self.bn(folded_conv(self.conv, x) if compiled_for_training else self.conv(x)))
+        return self.bn(folded_conv(self.conv, x) if compiled_for_training else self.conv(x))
 
     def fuse(self) -> None:
         """Fold the BatchNorm into the convolution, for inference."""
