@@ -1,6 +1,7 @@
-"""Whether pretrained layers are worth protecting on this data."""
+"""Whether pretrained layers are worth protecting on this data, and how easily a step upsets them."""
 
 import copy
+import statistics
 from contextlib import closing
 
 import torch
@@ -47,3 +48,10 @@ def mismatch(model: Detector, train: Dataset) -> float:
     with closing(loader):
         model(loader.batch(0, size, mosaic=False).images)
     return float(torch.stack(factors).median()) if factors else 1.0
+
+
+def filter_norm(model: Detector) -> float:
+    """Return the harmonic mean, over the pretrained convolutions and linear layers, of the length of their filters."""
+    layers = [module for module in model.pretrained_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    norms = [float(layer.weight.detach().norm()) / len(layer.weight) ** 0.5 for layer in layers]
+    return statistics.harmonic_mean([norm for norm in norms if norm] or [1])

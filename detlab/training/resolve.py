@@ -22,7 +22,7 @@ from detlab.data.tiles import checked_tile, count_windows
 from detlab.data.visibility import LEAST_GAIN, LostBoxes, box_sides, describe_tiles, fitting_tile, lower_quartile
 from detlab.models.detector import Detector
 from detlab.training.memory import bytes_per_image, fitting_batch, refuse_too_large
-from detlab.training.pretrained import is_fine_tuning
+from detlab.training.pretrained import filter_norm, is_fine_tuning
 from detlab.training.schedule import Phase, scaled_to_length
 from detlab.utils import ranks
 from detlab.utils.console import log
@@ -62,8 +62,9 @@ def resolve(
     on_gpu = device.type == "cuda"
     gpu_decodes = on_gpu and not tile and _host_decodes_too_slowly(images, imgsz, image_bytes, device)
     pretrained = "auto" in (settings.lr, settings.pretrained_lr, settings.freeze_bn) and is_fine_tuning(model, train)
+    norm = filter_norm(model) if pretrained else None
     automatic: dict[str, Any] = {
-        **scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch, pretrained),
+        **scaled_to_length(settings, batch, total_steps, total_steps / batches_per_epoch, norm),
         "freeze_bn": pretrained,
         "imgsz": imgsz,
         "tile": tile,

@@ -12,6 +12,7 @@ USUAL_STEPS, USUAL_EPOCHS = 1000, 100
 # Fine-tuning's learning rate, as a share of that from scratch: for the head, and where all layers take one rate.
 HEAD_LR, ONE_RATE_LR = 0.4, 0.25
 PRETRAINED_LR, MOST_PRETRAINED_LR = 0.12, 0.3  # as shares of the head's, in the usual epochs and in few
+USUAL_FILTER_NORM = 0.5  # that of YOLOv5n's weights, on which those shares were tuned
 
 
 class Hyperparameters(NamedTuple):
@@ -39,14 +40,20 @@ class Phase(NamedTuple):
     size: int
 
 
-def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float, pretrained: bool) -> dict[str, Any]:
-    """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length."""
+def scaled_to_length(
+    settings: Settings, batch: int, steps: int, epochs: float, filter_norm: float | None
+) -> dict[str, Any]:
+    """Return what `auto` stands for in the optimizer and the augmentation, in a run of this length.
+
+    `filter_norm` is that of the pretrained layers, or None if there are none to protect.
+    """
     # Overfitting and forgetting take many passes over the data. Before that, guarding against them slows learning.
     caution = min(epochs / USUAL_EPOCHS, 1) ** (1 / 3)
-    chosen: dict[str, Any] = {
-        "augment": settings.augment.at_strength(caution),
-        "pretrained_lr": round(min(PRETRAINED_LR / caution, MOST_PRETRAINED_LR), 3) if pretrained else 1.0,
-    }
+    chosen: dict[str, Any] = {"augment": settings.augment.at_strength(caution), "pretrained_lr": 1.0}
+    if filter_norm:
+        # A step turns short filters further than long ones. And without `weights`, the head takes the whole rate.
+        sturdiness = min(filter_norm / USUAL_FILTER_NORM * (1 if settings.weights else HEAD_LR), 1)
+        chosen["pretrained_lr"] = float(f"{min(PRETRAINED_LR / caution, MOST_PRETRAINED_LR) * sturdiness:.3g}")
     if settings.optimizer not in OPTIMIZERS:
         return own_defaults(settings) | chosen
 
@@ -58,7 +65,7 @@ def scaled_to_length(settings: Settings, batch: int, steps: int, epochs: float, 
         momentum = 1 - 0.1 * min(max(scale**2, 1), 2)
         if not settings.weights:
             lr *= min(scale, 1.5)
-        elif pretrained and settings.pretrained_lr != 1:
+        elif filter_norm and settings.pretrained_lr != 1:
             lr *= min(scale, 1.5) * HEAD_LR
         else:
             lr *= min(scale, 1) * ONE_RATE_LR

@@ -9,6 +9,7 @@ import yaml
 
 import detlab
 from detlab.cfg.loader import load_settings
+from detlab.models.blocks.conv import Conv
 from detlab.models.heads.anchor_free import Detect
 from detlab.models.heads.base import Head
 from detlab.training.plan import make_plan
@@ -51,6 +52,21 @@ def test_pretrained_layers_keep_their_statistics_and_move_less(tuning, pretraine
     (weights, statistics, head), alike = changes(lr=0.01), changes(lr=0.01, pretrained_lr=1, freeze_bn=False)
     assert 0.2 < weights / alike[0] < 0.4
     assert statistics == 0 < min(head, alike[1])
+
+
+def test_short_filters_take_a_lower_rate(tuning, pretrained, tmp_path):
+    def rate(scale):
+        model = detlab.load(pretrained)
+        for block in (each for each in model.modules() if isinstance(each, Conv)):  # which computes as before
+            block.conv.weight.data *= scale
+            block.bn.running_mean *= scale
+            block.bn.running_var *= scale**2
+            block.bn.weight.data *= ((block.bn.running_var + 1e-3) / (block.bn.running_var + 1e-3 * scale**2)).sqrt()
+        weights = detlab.save(model, tmp_path / f"{scale}.safetensors")
+        return make_plan(load_settings(tuning | {"weights": weights})).settings.pretrained_lr
+
+    assert rate(8) == rate(1) == 0.3
+    assert rate(0.25) == pytest.approx(rate(0.5) / 2, rel=0.01)
 
 
 @pytest.mark.parametrize("cause", ["untrained", "activation", "recipe"])
@@ -174,5 +190,6 @@ def test_the_shipped_backbone_is_pretrained_and_all_relu(tiny):
         pytest.skip(f"The weights cannot be downloaded: {error}")
     assert set(plan.model.site_activations().values()) == {"relu"}
     assert (plan.model.pretrained_layers, plan.settings.freeze_bn, plan.settings.lr) == ({0}, True, 0.03)
+    assert plan.settings.pretrained_lr == pytest.approx(0.065, abs=0.002)
     changed = make_plan(load_settings(tiny | {"model": "yolo-mobilenetv4", "act": "silu"}))
     assert (plan.new_activations, changed.new_activations, changed.settings.freeze_bn) == (False, True, False)

@@ -36,7 +36,7 @@ def test_small_objects_raise_the_early_sizes():
 
 def test_the_recipe_follows_the_length_and_keeps_what_is_given():
     short, long = (
-        scaled_to_length(settings(augment={"value": 0.3}), 16, 10 * epochs, epochs, False) for epochs in (10, 8100)
+        scaled_to_length(settings(augment={"value": 0.3}), 16, 10 * epochs, epochs, None) for epochs in (10, 8100)
     )
     assert (short["lr"], short["momentum"], short["augment"].scale, short["augment"].value) == (0.03, 0.8, 0.232, 0.3)
     assert (long["lr"], long["momentum"], long["augment"].scale, long["augment"].value) == (0.00667, 0.9, 0.5, 0.3)
