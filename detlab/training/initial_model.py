@@ -94,6 +94,10 @@ def _start_from(source: Detector, model: Detector, settings: Settings, fresh: Co
             changed.add(layer.index)
         else:
             model.pretrained_layers.add(layer.index)
+    head, outputs = model.spec.layers[-1], model.head.outputs()
+    owners = (name.rpartition(".")[0] for name in reset + untrained if name.startswith(f"model.{head.index}."))
+    whole = all(model.get_submodule(owner) in outputs for owner in owners)
+    model.pretrained_head = whole and not changed & {*head.inputs}
 
 
 def _freeze(model: Detector, freeze: tuple[str, ...]) -> None:

@@ -51,7 +51,7 @@ def test_pretrained_layers_keep_their_statistics_and_move_less(tuning, pretraine
 
     (weights, statistics, head), alike = changes(lr=0.01), changes(lr=0.01, pretrained_lr=1, freeze_bn=False)
     assert 0.2 < weights / alike[0] < 0.4
-    assert statistics == 0 < min(head, alike[1])
+    assert statistics == head == 0 < min(alike[1:])
 
 
 def test_short_filters_take_a_lower_rate(tuning, pretrained, tmp_path):
@@ -81,7 +81,15 @@ def test_layers_behind_a_new_one_are_not_taken_for_pretrained(tiny, tuning, tmp_
     document = yaml.safe_load(Path(tiny["model"]).read_text())
     document["backbone"][3]["repeats"] = 2
     (tmp_path / "deeper.yaml").write_text(yaml.safe_dump(document))
-    assert make_plan(load_settings(tuning | {"model": tmp_path / "deeper.yaml"})).model.pretrained_layers == {0, 1, 2}
+    model = make_plan(load_settings(tuning | {"model": tmp_path / "deeper.yaml"})).model
+    assert (model.pretrained_layers, model.pretrained_head) == ({0, 1, 2}, False)
+
+
+def test_a_head_with_a_new_branch_is_not_taken_for_pretrained(tiny, tuning, tmp_path):
+    other = with_head(tiny, tmp_path / "dual.yaml", "Detect", end_to_end=True)["model"]
+    same, dual = (make_plan(load_settings(tuning | {"model": model})).model for model in (tiny["model"], other))
+    assert (same.pretrained_head, dual.pretrained_head) == (True, False)
+    assert same.pretrained_layers == dual.pretrained_layers
 
 
 def test_layers_that_never_saw_data_are_not_taken_for_pretrained(tiny, tuning, pretrained, tmp_path):
