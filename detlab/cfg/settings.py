@@ -124,7 +124,7 @@ class Settings(Schema):
     pretrained_lr: PositiveFloat | Auto = "auto"
     """The share of the learning rate that a pretrained backbone and neck take. `auto` is small, and 1 without them."""
     freeze_bn: bool | Auto = "auto"
-    """Keep the BatchNorm statistics of a pretrained backbone, neck and head. `auto` does so where there is one."""
+    """Keep the BatchNorm statistics of a pretrained backbone, neck and box branch. `auto` does so where it can."""
     adamw_ratio: PositiveFloat = 0.2
     """`muon` trains what is not a hidden weight with AdamW, at this share of the learning rate."""
     momentum: BelowOne | Auto = "auto"

@@ -148,8 +148,10 @@ class TrainStep:
 def for_training(model: Detector, settings: ResolvedSettings, device: torch.device) -> Detector:
     """Copy the model to its device, in training mode. The BatchNorm of a frozen layer keeps its statistics."""
     model = copy.deepcopy(model).to(device).train()
-    pretrained = {*model.pretrained_modules(), *(model.head.modules() if model.pretrained_head else ())}
-    kept = pretrained if settings.freeze_bn else set()
+    kept = set(model.pretrained_modules() if settings.freeze_bn else ())
+    if settings.freeze_bn and model.pretrained_head and (class_branches := model.head.class_branches()):
+        # With fixed statistics, class scores would fall without bound on a level that small images give no object.
+        kept |= {*model.head.modules()} - {part for branch in class_branches for part in branch.modules()}
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = settings.bn_momentum

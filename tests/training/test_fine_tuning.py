@@ -47,11 +47,11 @@ def test_pretrained_layers_keep_their_statistics_and_move_less(tuning, pretraine
         after = detlab.load(detlab.train(**tuning, **options, out=tmp_path / str(len(options))).weights).state_dict()
         before = detlab.load(pretrained).state_dict()
         names = "model.3.cv1.conv.weight", "model.3.cv1.bn.running_var", "model.5.cv2.0.0.bn.running_var"
-        return [float((after[name] - before[name]).norm()) for name in names]
+        return [float((after[name] - before[name]).norm()) for name in (*names, "model.5.cv3.0.0.bn.running_var")]
 
-    (weights, statistics, head), alike = changes(lr=0.01), changes(lr=0.01, pretrained_lr=1, freeze_bn=False)
+    (weights, body, boxes, classes), alike = changes(lr=0.01), changes(lr=0.01, pretrained_lr=1, freeze_bn=False)
     assert 0.2 < weights / alike[0] < 0.4
-    assert statistics == head == 0 < min(alike[1:])
+    assert body == boxes == 0 < min(classes, *alike[1:])
 
 
 def test_short_filters_take_a_lower_rate(tuning, pretrained, tmp_path):
