@@ -48,7 +48,7 @@ class Detector(nn.Module):
         # The layers before the head that start from trained weights, and under the activations that those know.
         changed = {int(name.split(".")[1]) for name, site in self.sites().items() if site.activation != site.native}
         self.pretrained_layers = spec.downloaded_layers - changed
-        self.pretrained_head = False  # whether the same holds for the head, apart from its outputs
+        self.pretrained_box_branches: set[str] = set()  # the same, by their names in the head
 
     def forward(self, images: Tensor) -> Any:
         if self.spec.channels == 1 and images.shape[1] == 3:

@@ -94,10 +94,20 @@ def _start_from(source: Detector, model: Detector, settings: Settings, fresh: Co
             changed.add(layer.index)
         else:
             model.pretrained_layers.add(layer.index)
-    head, outputs = model.spec.layers[-1], model.head.outputs()
-    owners = (name.rpartition(".")[0] for name in reset + untrained if name.startswith(f"model.{head.index}."))
-    whole = all(model.get_submodule(owner) in outputs for owner in owners)
-    model.pretrained_head = whole and not changed & {*head.inputs}
+    inputs = model.spec.layers[-1].inputs
+    if inputs == source.spec.layers[-1].inputs and not changed & {*inputs}:
+        model.pretrained_box_branches = _box_branches_without(reset + untrained, model)
+
+
+def _box_branches_without(tensors: list[str], model: Detector) -> set[str]:
+    """Name the head's branches that give no class scores and hold none of `tensors`.
+
+    A class branch cannot keep its statistics: on a level that small images give no object, its scores would fall
+    without bound, and the level would be lost.
+    """
+    class_branches, head = model.head.class_branches(), f"model.{len(model.model) - 1}"
+    others = [name for name, branch in model.head.named_children() if class_branches and branch not in class_branches]
+    return {name for name in others if not any(tensor.startswith(f"{head}.{name}.") for tensor in tensors)}
 
 
 def _freeze(model: Detector, freeze: tuple[str, ...]) -> None:

@@ -51,7 +51,11 @@ def mismatch(model: Detector, train: Dataset) -> float:
 
 
 def filter_norm(model: Detector) -> float:
-    """Return the harmonic mean, over the pretrained convolutions and linear layers, of the length of their filters."""
-    layers = [module for module in model.pretrained_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-    norms = [float(layer.weight.detach().norm()) / len(layer.weight) ** 0.5 for layer in layers]
-    return statistics.harmonic_mean([norm for norm in norms if norm] or [1])
+    """Return the harmonic mean, over the pretrained layers that will learn, of the length of their filters.
+
+    None counts as under a quarter of the median, or one pruned layer would decide for all.
+    """
+    weights = [module.weight for module in model.pretrained_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    norms = [float(each.detach().norm()) / len(each) ** 0.5 for each in weights if each.requires_grad] or [1]
+    least = statistics.median(norms) / 4 or 1
+    return statistics.harmonic_mean([max(norm, least) for norm in norms])

@@ -149,9 +149,8 @@ def for_training(model: Detector, settings: ResolvedSettings, device: torch.devi
     """Copy the model to its device, in training mode. The BatchNorm of a frozen layer keeps its statistics."""
     model = copy.deepcopy(model).to(device).train()
     kept = set(model.pretrained_modules() if settings.freeze_bn else ())
-    if settings.freeze_bn and model.pretrained_head and (class_branches := model.head.class_branches()):
-        # With fixed statistics, class scores would fall without bound on a level that small images give no object.
-        kept |= {*model.head.modules()} - {part for branch in class_branches for part in branch.modules()}
+    if settings.freeze_bn:
+        kept |= {part for name in model.pretrained_box_branches for part in model.head.get_submodule(name).modules()}
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = settings.bn_momentum

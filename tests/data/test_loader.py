@@ -16,6 +16,7 @@ from detlab.data.loader import Loader
 from detlab.data.pool import Pool, Sample
 from detlab.data.render import colour_table, recolour
 from detlab.data.scenes import Scenes, scene_targets
+from detlab.utils.devices import working_on
 from detlab.utils.errors import DetlabError
 
 CPU = torch.device("cpu")
@@ -77,7 +78,7 @@ def test_boxes_follow_their_pixels(rectangles, seed, mosaic, size, extra):
 
 
 @given(seed=st.integers(0, 10**6))
-def test_a_turned_box_may_run_out_of_memory(rectangles, seed):
+def test_a_turned_box_is_tight(rectangles, seed):
     images, targets = make(rectangles, seed, **STILL | {"degrees": 40, "shear": 10}).batch(0, 96)
     for image, label, *box in targets.tolist():
         y, x = painted(images[int(image)], int(label)).numpy().nonzero()
@@ -98,6 +99,14 @@ def test_mixup_keeps_the_boxes_of_both_images(rectangles):
     assert targets[:, 0].tolist() == [0, 1, 2, 3] * 2
     for image, label, left, top, right, bottom in targets.round().long().tolist():
         assert images[image, label, top + 1 : bottom - 1, left + 1 : right - 1].min() > 0.3
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_batch_is_the_same_with_any_number_of_threads(rectangles, threads):
+    with working_on(CPU, 1):
+        alone = make(rectangles, mixup=0.5).batch(0, 96)
+    with working_on(CPU, threads):
+        assert same(make(rectangles, mixup=0.5).batch(0, 96), alone)
 
 
 def test_mosaic_and_mixup_stop_when_told(rectangles):

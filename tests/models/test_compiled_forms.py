@@ -1,4 +1,4 @@
-"""Where a block is written another way for the compiler, both ways give the same values and gradients."""
+"""Where a block is written another way for speed, both ways give the same values and gradients."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from detlab.models.blocks.conv import folded_conv
+from detlab.models.blocks.conv import Conv, folded_conv
 from detlab.models.blocks.resampling import Upsample
 
 
@@ -48,3 +48,13 @@ def test_upsampling_as_a_broadcast_is_the_nearest_neighbour(monkeypatch, factor)
     expected = block(x)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     assert_same(block(x), expected, x)
+
+
+def test_a_conv_gets_the_same_gradient_through_a_concatenation_in_bf16():
+    block = Conv(8, 16, activation=lambda _: nn.SiLU()).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 8, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = (torch.cat([y, y.detach()], dim=1) for y in (block(x), block.act(block.bn(block.conv(x)))))
+    weights = torch.randn_like(found)
+    gradients = (torch.autograd.grad(each, x, weights, retain_graph=True)[0] for each in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)

@@ -82,14 +82,25 @@ def test_layers_behind_a_new_one_are_not_taken_for_pretrained(tiny, tuning, tmp_
     document["backbone"][3]["repeats"] = 2
     (tmp_path / "deeper.yaml").write_text(yaml.safe_dump(document))
     model = make_plan(load_settings(tuning | {"model": tmp_path / "deeper.yaml"})).model
-    assert (model.pretrained_layers, model.pretrained_head) == ({0, 1, 2}, False)
+    assert (model.pretrained_layers, model.pretrained_box_branches) == ({0, 1, 2}, set())
 
 
-def test_a_head_with_a_new_branch_is_not_taken_for_pretrained(tiny, tuning, tmp_path):
-    other = with_head(tiny, tmp_path / "dual.yaml", "Detect", end_to_end=True)["model"]
-    same, dual = (make_plan(load_settings(tuning | {"model": model})).model for model in (tiny["model"], other))
-    assert (same.pretrained_head, dual.pretrained_head) == (True, False)
-    assert same.pretrained_layers == dual.pretrained_layers
+@pytest.mark.parametrize(
+    ("head", "kept"),
+    [({"end_to_end": True}, {"cv2"}), ({"class_width": 48}, {"cv2"}), ({"box_width": 48}, set())],
+    ids=str,
+)
+def test_a_box_branch_keeps_its_statistics_if_it_got_all_its_weights(tiny, tuning, tmp_path, head, kept):
+    document, other = yaml.safe_load(Path(tiny["model"]).read_text()), tmp_path / "other.yaml"
+    other.write_text(yaml.safe_dump(document | {"head": document["head"] | head}))
+    assert make_plan(load_settings(tuning | {"model": other})).model.pretrained_box_branches == kept
+
+
+def test_one_pruned_layer_does_not_set_the_rate(tuning, pretrained, tmp_path):
+    model = detlab.load(pretrained)
+    model.get_parameter("model.3.m.0.cv2.conv.weight").data *= 1e-4
+    weights = detlab.save(model, tmp_path / "pruned.safetensors")
+    assert 0.2 < make_plan(load_settings(tuning | {"weights": weights})).settings.pretrained_lr <= 0.3
 
 
 def test_layers_that_never_saw_data_are_not_taken_for_pretrained(tiny, tuning, pretrained, tmp_path):

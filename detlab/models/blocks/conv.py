@@ -80,7 +80,8 @@ class Conv(Fusable):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.act(self._normalised(x))
-        if y.is_cpu and y.dtype == torch.bfloat16 and y.requires_grad and not torch.compiler.is_compiling():
+        in_bf16 = y.is_cpu and y.dtype == torch.bfloat16 and not torch.compiler.is_compiling()
+        if in_bf16 and y.requires_grad and not isinstance(self.act, nn.Identity):
             y.register_hook(_without_gaps)
         return y
 
