@@ -117,7 +117,8 @@ def test_fine_tuning_on_other_classes_keeps_frozen_layers(learnt, tiny, shapes, 
     assert (tuned.class_names, tuned.imgsz) == (("a", "b", "c", "d"), 64)
     for name, tensor in tuned.state_dict().items():
         layer, is_statistic = int(name.split(".")[1]), not name.endswith(("weight", "bias"))
-        assert torch.equal(tensor, before[name]) == (layer < 4 or (layer == 4 and is_statistic)), name
+        pretrained = layer == 4 or name.startswith("model.5.cv2.")  # the neck, and the box branch
+        assert torch.equal(tensor, before[name]) == (layer < 4 or (pretrained and is_statistic)), name
 
 
 @pytest.fixture
