@@ -148,9 +148,8 @@ class TrainStep:
 def for_training(model: Detector, settings: ResolvedSettings, device: torch.device) -> Detector:
     """Copy the model to its device, in training mode. The BatchNorm of a frozen layer keeps its statistics."""
     model = copy.deepcopy(model).to(device).train()
-    kept = set(model.pretrained_modules() if settings.freeze_bn else ())
-    if settings.freeze_bn:
-        kept |= {part for name in model.pretrained_box_branches for part in model.head.get_submodule(name).modules()}
+    in_head = (part for name in model.pretrained_box_branches for part in model.head.get_submodule(name).modules())
+    kept = {*model.pretrained_modules(), *in_head} if settings.freeze_bn else set()
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = settings.bn_momentum
